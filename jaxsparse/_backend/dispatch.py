@@ -1,0 +1,88 @@
+"""The operations on rows, each run by a kernel on the CPU if there is one, and by XLA otherwise."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from . import xla
+from .entries import Entries
+from .kernels import arrays, cpu_backend
+from .precision import widen
+from .rule import Step, arithmetic_dtype
+
+
+def sum_duplicates(entries: Entries) -> Entries:
+    """Summed entries whose padding holds zeros. Half precision becomes float32."""
+    if entries.slots == 0:
+        values = entries.values[:0].astype(widen(entries.values.dtype))
+        return Entries(entries.ids[:0], values, entries.table_rows, summed=True)
+    native = arrays.can_step(Step(), entries, None, ())
+    return _run(xla.sum_duplicates, arrays.sum_duplicates, native, entries)
+
+
+def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]) -> Array:
+    """The rows that summed entries name. Padding reads as some row of the table."""
+    if len(rows) == 0 or table_rows == 0:
+        return jnp.zeros((len(rows), *row_shape), table.dtype)
+    return xla.read_rows(jnp.asarray(table), rows, table_rows, row_shape)
+
+
+def write_rows(table: Array, entries: Entries) -> Array:
+    """The table with the rows of summed entries replaced."""
+    if entries.values.size == 0:
+        return jnp.asarray(table)
+    native = arrays.can_step(Step(), entries, table, ())
+    return _run(xla.write_rows, arrays.write_rows, native, table, entries)
+
+
+def add_rows(table: Array, entries: Entries, seed: Array | None = None) -> Array:
+    """The table plus the entries, rounded once, and stochastically if there is a seed."""
+    if entries.values.size == 0:
+        return jnp.asarray(table)
+    native = arrays.can_step(Step(), entries, table, ())
+    return _run(xla.add_rows, arrays.add_rows, native, table, entries, seed)
+
+
+def step_rows(
+    step: Step, entries: Entries, param: Array | None, state: tuple[Array, ...]
+) -> tuple[Entries, tuple[Array, ...]]:
+    """The update, as summed entries, and the state after a step on the touched rows."""
+    if entries.values.size == 0:
+        summed = sum_duplicates(entries)
+        values = summed.values.astype(arithmetic_dtype(entries.values, param, *state))
+        return Entries(summed.ids, values, entries.table_rows, summed=True), state
+    native = arrays.can_step(step, entries, param, state)
+    return _run(xla.step_rows, arrays.step_rows, native, step, entries, param, state)
+
+
+def _run(
+    portable: Callable[..., Any], kernel: Callable[..., Any], supported: bool, *args: Any
+) -> Any:
+    return _compiled(portable, kernel if supported and cpu_backend() == "native" else None)(*args)
+
+
+@functools.cache
+def _compiled(
+    portable: Callable[..., Any], kernel: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    """A kernel has no derivative and no batching rule, so both come from its portable twin."""
+    if kernel is None:
+        return jax.jit(portable)
+
+    @jax.custom_batching.custom_vmap
+    def by_platform(*args: Any) -> Any:
+        return lax.platform_dependent(*args, cpu=kernel, default=portable)
+
+    @by_platform.def_vmap
+    def batch(_: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        results = jax.vmap(portable, axes)(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    twin = jax.custom_jvp(lambda *args: by_platform(*args))
+    twin.defjvp(lambda primals, tangents: jax.jvp(portable, primals, tangents))
+    return jax.jit(lambda *args: twin(*args))

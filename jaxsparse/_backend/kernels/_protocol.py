@@ -1,0 +1,60 @@
+"""The numbers that Python and job.h agree on."""
+
+import enum
+from typing import Any
+
+from ..rule import Step
+
+VERSION = 1
+HANDLERS = ("jaxsparse_step",)
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+
+_ADAM = ("b1", "b2", "eps", "eps_root")
+# Every rule that has a kernel, in the order of RuleId, with the order of its hyperparameters.
+TWINS = {
+    "identity": (),
+    "momentum": ("decay",),
+    "nesterov_momentum": ("decay",),
+    "adam": (*_ADAM, "corrections"),
+    "nesterov_adam": (*_ADAM, "corrections"),
+    "per_row_adam": _ADAM,
+    "per_row_nesterov_adam": _ADAM,
+    "adagrad": ("eps",),
+    "adagrad_eps_outside": ("eps",),
+    "rowwise_adagrad": ("eps",),
+    "partial_rowwise_adam": ("b1", "b2", "eps", "corrections"),
+    "ftrl": ("rate", "l1", "l2", "beta"),
+}
+RULE_IDS = {name: number for number, name in enumerate(TWINS)}
+
+
+class Flag(enum.IntEnum):
+    SUMMED = 1
+    ZERO_PADDING = 2
+    NEGATE = 4
+    L2 = 8
+    DECAY = 16
+    ADD_TO_PARAM = 32
+    ASSIGN_PARAM = 64
+    STOCHASTIC = 128
+
+
+def flags_of(step: Step) -> int:
+    return (
+        step.negate * Flag.NEGATE
+        | (step.l2 is not None) * Flag.L2
+        | (step.decay is not None) * Flag.DECAY
+    )
+
+
+def scalars_of(step: Step) -> list[Any]:
+    """The members of Scalars, in order."""
+    scalars = [
+        1.0 if step.scale is None else step.scale,
+        0.0 if step.decay is None else step.decay,
+        0.0 if step.l2 is None else step.l2,
+    ]
+    for name in TWINS[step.rule.name]:
+        value = step.hyper[name]
+        scalars += value if isinstance(value, tuple) else [value]
+    return scalars

@@ -1,0 +1,102 @@
+// The entry point for JAX arrays, and the library's housekeeping.
+
+#include "instruction_set.h"
+#include "job.h"
+#include "run.h"
+#include "xla.h"
+
+namespace jaxsparse {
+namespace {
+
+Type TypeOf(ffi::DataType type) {
+  switch (type) {
+    case ffi::F64:
+      return Type::kF64;
+    case ffi::BF16:
+      return Type::kBF16;
+    case ffi::F16:
+      return Type::kF16;
+    case ffi::S32:
+      return Type::kI32;
+    default:
+      return Type::kF32;
+  }
+}
+
+// An empty buffer stands for an absent operand.
+Matrix MatrixOf(const ffi::AnyBuffer& buffer, int64_t rows) {
+  if (buffer.element_count() == 0) return {};
+  const int64_t width = buffer.element_count() / rows;
+  return {buffer.untyped_data(), TypeOf(buffer.element_type()), width};
+}
+
+template <class T>
+Scalars ScalarsOf(const ffi::AnyBuffer& buffer) {
+  const T* values = buffer.typed_data<T>();
+  Scalars scalars{values[0], values[1], values[2]};
+  std::copy(values + 3, values + buffer.element_count(), scalars.rule.begin());
+  return scalars;
+}
+
+// `tables` are the parameter, if any, and then the state. Those that are written come last, and
+// are aliased to the results after `rows` and `update`, so writing the operand writes the result.
+ffi::Error StepArrays(ffi::ThreadPool threads, int32_t rule, int32_t flags, int64_t table_rows,
+                      int64_t last_axis, bool has_param, ffi::AnyBuffer scalars,
+                      ffi::Buffer<ffi::U32> seed, ffi::Buffer<ffi::S32> ids, ffi::AnyBuffer grad,
+                      ffi::RemainingArgs tables, ffi::ResultBuffer<ffi::S32> rows,
+                      ffi::Result<ffi::AnyBuffer> update, ffi::RemainingRets written) {
+  Job job;
+  job.rule = static_cast<RuleId>(rule), job.flags = flags;
+  job.arithmetic = TypeOf(scalars.element_type());
+  job.scalars =
+      job.arithmetic == Type::kF64 ? ScalarsOf<double>(scalars) : ScalarsOf<float>(scalars);
+  job.seed = {seed.typed_data()[0], seed.typed_data()[1]};
+  job.table_rows = table_rows, job.last_axis = last_axis;
+  job.ids = ids.typed_data(), job.id_count = ids.element_count();
+  job.slots = update->dimensions()[0];
+  job.grad = MatrixOf(grad, job.id_count), job.update = MatrixOf(*update, job.slots);
+  job.rows_out = rows->element_count() ? rows->typed_data() : nullptr;
+
+  const size_t read_only = tables.size() - written.size();
+  for (size_t i = 0; i < tables.size(); ++i) {
+    ffi::AnyBuffer table = *tables.get<ffi::AnyBuffer>(i);
+    if (i >= read_only &&
+        (*written.get<ffi::AnyBuffer>(i - read_only))->untyped_data() != table.untyped_data()) {
+      return ffi::Error::Internal("jaxsparse: XLA did not alias a table to its result");
+    }
+    (has_param && i == 0 ? job.param : job.state[i - has_param]) = MatrixOf(table, table_rows);
+  }
+  Run({job}, Borrow(threads));
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace jaxsparse
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_step, jaxsparse::StepArrays,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Attr<int32_t>("rule")
+                                  .Attr<int32_t>("flags")
+                                  .Attr<int64_t>("table_rows")
+                                  .Attr<int64_t>("last_axis")
+                                  .Attr<bool>("has_param")
+                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .Arg<xla::ffi::Buffer<xla::ffi::U32>>()
+                                  .Arg<xla::ffi::Buffer<xla::ffi::S32>>()
+                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .RemainingArgs()
+                                  .Ret<xla::ffi::Buffer<xla::ffi::S32>>()
+                                  .Ret<xla::ffi::AnyBuffer>()
+                                  .RemainingRets());
+
+// Raised whenever the calling convention changes, so that a stale build is noticed.
+extern "C" int jaxsparse_protocol() { return 1; }
+
+extern "C" int jaxsparse_use_instruction_set(int set) {
+  return jaxsparse::UseInstructionSet(static_cast<jaxsparse::InstructionSet>(set));
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,60 @@
+// Compiling a function for several instruction sets, and choosing among them at run time.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace jaxsparse {
+
+enum class InstructionSet : int32_t { kBaseline, kAvx2, kAvx512 };
+
+inline bool Supports(InstructionSet set) {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (set == InstructionSet::kAvx2) return __builtin_cpu_supports("avx2");
+  if (set == InstructionSet::kAvx512) {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl");
+  }
+#endif
+  return set == InstructionSet::kBaseline;
+}
+
+inline std::atomic<InstructionSet> instruction_set{
+    Supports(InstructionSet::kAvx512) ? InstructionSet::kAvx512
+    : Supports(InstructionSet::kAvx2) ? InstructionSet::kAvx2
+                                      : InstructionSet::kBaseline};
+
+// Makes later calls use this set. Returns false, and changes nothing, if the processor lacks it.
+inline bool UseInstructionSet(InstructionSet set) {
+  if (!Supports(set)) return false;
+  instruction_set = set;
+  return true;
+}
+
+// `flatten` inlines everything that kFunction calls into a body that may use wider instructions.
+template <auto kFunction, class Signature = decltype(kFunction)>
+struct Variants;
+
+template <auto kFunction, class... Args>
+struct Variants<kFunction, void (*)(Args...)> {
+  [[gnu::flatten]] static void Baseline(Args... args) { kFunction(args...); }
+#if defined(__x86_64__)
+  [[gnu::flatten, gnu::target("avx2")]] static void Avx2(Args... args) { kFunction(args...); }
+  [[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] static void Avx512(
+      Args... args) {
+    kFunction(args...);
+  }
+#endif
+};
+
+template <auto kFunction>
+decltype(kFunction) Vectorized() {
+#if defined(__x86_64__)
+  if (instruction_set == InstructionSet::kAvx512) return Variants<kFunction>::Avx512;
+  if (instruction_set == InstructionSet::kAvx2) return Variants<kFunction>::Avx2;
+#endif
+  return Variants<kFunction>::Baseline;
+}
+
+}  // namespace jaxsparse

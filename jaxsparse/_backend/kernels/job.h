@@ -1,0 +1,85 @@
+// What a kernel is asked to do to one table. The enums' values are shared with _protocol.py.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace jaxsparse {
+
+enum class Type : int32_t { kF32, kF64, kBF16, kF16, kI32 };
+
+enum class RuleId : int32_t {
+  kIdentity,
+  kMomentum,
+  kNesterovMomentum,
+  kAdam,
+  kNesterovAdam,
+  kPerRowAdam,
+  kPerRowNesterovAdam,
+  kAdagrad,
+  kAdagradEpsOutside,
+  kRowwiseAdagrad,
+  kPartialRowwiseAdam,
+  kFtrl,
+};
+
+enum Flag : int32_t {
+  kSummed = 1,        // The ids are sorted and distinct, with padding last.
+  kZeroPadding = 2,   // Spare slots of the update are cleared.
+  kNegate = 4,        // The gradient changes sign.
+  kL2 = 8,            // The gradient gains l2 * param.
+  kDecay = 16,        // The direction gains decay * param.
+  kAddToParam = 32,   // The update is added to the parameter.
+  kAssignParam = 64,  // The update replaces the parameter's row.
+  kStochastic = 128,  // A half-precision parameter is rounded stochastically.
+};
+
+constexpr int64_t SizeOf(Type type) {
+  return type == Type::kF64 ? 8 : type == Type::kBF16 || type == Type::kF16 ? 2 : 4;
+}
+
+// A row-major matrix in somebody else's memory. An absent one has no data and no width.
+struct Matrix {
+  char* data = nullptr;
+  Type type = Type::kF32;
+  int64_t width = 0;
+  int64_t row_bytes = 0;
+
+  Matrix() = default;
+  Matrix(void* data, Type type, int64_t width)
+      : data(static_cast<char*>(data)), type(type), width(width), row_bytes(width * SizeOf(type)) {}
+
+  char* Row(int64_t row) const { return data + row * row_bytes; }
+};
+
+constexpr int kMaxStates = 3;
+constexpr int kMaxRuleScalars = 9;
+
+struct Scalars {
+  double scale = 1, decay = 0, l2 = 0;
+  std::array<double, kMaxRuleScalars> rule = {};
+};
+
+struct Job {
+  RuleId rule = RuleId::kIdentity;
+  int32_t flags = 0;
+  Type arithmetic = Type::kF32;
+  Scalars scalars;
+  std::array<uint32_t, 2> seed = {};
+
+  int64_t table_rows = 0;
+  int64_t last_axis = 1;  // State of one number a row has one for this many columns.
+  const int32_t* ids = nullptr;
+  int64_t id_count = 0;
+  Matrix grad, param;
+  std::array<Matrix, kMaxStates> state;
+
+  // Optional outputs, with `slots` rows each.
+  int64_t slots = 0;
+  int32_t* rows_out = nullptr;
+  Matrix update;
+
+  bool Has(int32_t flag) const { return (flags & flag) != 0; }
+};
+
+}  // namespace jaxsparse

@@ -1,0 +1,20 @@
+// The loop over touched rows, compiled once for each instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "group.h"
+#include "job.h"
+
+namespace jaxsparse {
+
+// Groups begin to end of one job. Group 0 goes to slot `first_slot` of the outputs.
+struct Chunk {
+  const Job* job;
+  Groups groups;
+  int64_t first_slot, begin, end;
+};
+
+void StepChunk(const Chunk& chunk);
+
+}  // namespace jaxsparse

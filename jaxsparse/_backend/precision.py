@@ -1,0 +1,70 @@
+"""Half precision: widening for arithmetic, and rounding back, to nearest or stochastically."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+_U32 = np.uint32
+
+
+def is_half(dtype: DTypeLike) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
+def widen(dtype: DTypeLike) -> jnp.dtype:
+    """The type in which values of `dtype` are summed and their state is kept."""
+    return jnp.dtype(jnp.float32 if is_half(dtype) else dtype)
+
+
+def widened(x: Array) -> Array:
+    return jnp.asarray(x, jnp.float32) if is_half(getattr(x, "dtype", None)) else x
+
+
+def round_to(dtype: DTypeLike, x: Array, seed: Array | None, rows: Array | None = None) -> Array:
+    """Casts `x`. With a seed of two uint32, a half type is rounded up or down so as to be unbiased.
+
+    The random bits depend on the seed, the column and the row's number in the table, which `rows`
+    gives if `x` is not the whole table. So every back end and every replica rounds alike.
+    """
+    if seed is None or not is_half(dtype) or x.size == 0:
+        return x.astype(dtype)
+    x = x.astype(jnp.float32)
+    noise = _noise(seed, x.shape, rows)
+    rounded = _toward_bfloat16(x, noise) if dtype == jnp.bfloat16 else _toward_float16(x, noise)
+    return jnp.where(jnp.isfinite(x), rounded, x).astype(dtype)
+
+
+def _noise(seed: Array, shape: tuple[int, ...], rows: Array | None) -> Array:
+    if not shape:
+        return _noise(seed, (1,), None)[0]
+    rows = jnp.arange(shape[0], dtype=_U32) if rows is None else rows.astype(_U32)
+    base = _scramble(rows ^ seed[0]) + seed[1]
+    columns = jnp.arange(math.prod(shape[1:]), dtype=_U32) * _U32(0x9E3779B9)
+    return _scramble(base[:, None] + columns[None, :]).reshape(shape)
+
+
+def _scramble(x: Array) -> Array:
+    x = (x ^ x >> 16) * _U32(0x85EBCA6B)
+    x = (x ^ x >> 13) * _U32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+def _carry(x: Array, noise: Array, dropped_bits: int) -> Array:
+    """Adds noise to the bits that will be dropped, and drops them."""
+    bits = lax.bitcast_convert_type(x, _U32) + (noise >> (32 - dropped_bits))
+    return lax.bitcast_convert_type(bits >> dropped_bits << dropped_bits, jnp.float32)
+
+
+def _toward_bfloat16(x: Array, noise: Array) -> Array:
+    return _carry(x, noise, 16)
+
+
+def _toward_float16(x: Array, noise: Array) -> Array:
+    steps = jnp.abs(x) * 2.0**24  # Subnormal halves are evenly spaced, 2^-24 apart.
+    chance = (noise >> 8).astype(jnp.float32) * 2.0**-24
+    whole = jnp.floor(steps)
+    subnormal = jnp.copysign(jnp.where(chance < steps - whole, whole + 1, whole) * 2.0**-24, x)
+    return jnp.where(jnp.abs(x) < 2.0**-14, subnormal, _carry(x, noise, 13))
