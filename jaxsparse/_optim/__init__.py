@@ -1,0 +1,31 @@
+"""Optimizers: one file a rule, and the mechanism that applies a rule to any gradient."""
+
+from .adagrad import adagrad, scale_by_rss
+from .adam import adam, adamw, scale_by_adam
+from .apply import apply_updates
+from .clipping import clip_by_global_norm, global_norm
+from .ftrl import ftrl
+from .lift import chain, lift
+from .partial_rowwise_adam import partial_rowwise_adam
+from .rowwise_adagrad import rowwise_adagrad
+from .scaling import add_decayed_weights, scale_by_learning_rate
+from .sgd import sgd
+
+__all__ = [
+    "adagrad",
+    "adam",
+    "adamw",
+    "add_decayed_weights",
+    "apply_updates",
+    "chain",
+    "clip_by_global_norm",
+    "ftrl",
+    "global_norm",
+    "lift",
+    "partial_rowwise_adam",
+    "rowwise_adagrad",
+    "scale_by_adam",
+    "scale_by_learning_rate",
+    "scale_by_rss",
+    "sgd",
+]

@@ -1,0 +1,80 @@
+"""Adagrad."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from .._backend import Rule, Step
+from .averages import squared
+from .mechanism import Core, Lazy, Tail, as_state, full_state, step_tree
+from .scaling import Rate, alone, with_rate
+from .trees import Tree
+
+
+def _adagrad(grad: Array, total: Array, *, eps: Array) -> tuple[Array, Array]:
+    total += squared(grad)
+    return jnp.where(total.real > 0, lax.rsqrt(total + eps), 0) * grad, total
+
+
+def _adagrad_eps_outside(grad: Array, total: Array, *, eps: Array) -> tuple[Array, Array]:
+    total += squared(grad)
+    root = jnp.sqrt(total) + eps
+    return jnp.where(root.real > 0, 1 / root, 0) * grad, total
+
+
+_ADAGRAD = Rule("adagrad", _adagrad)
+ADAGRAD_EPS_OUTSIDE = Rule("adagrad_eps_outside", _adagrad_eps_outside)
+
+
+def scale_by_rss(
+    initial_accumulator_value: ArrayLike = 0.1, eps: ArrayLike = 1e-7, *, eps_in_sqrt: bool = True
+) -> Lazy:
+    """The direction of `adagrad`, without the learning rate, for use in a chain.
+
+    >>> tx = jaxsparse.scale_by_rss(0.0)
+    >>> grad = jaxsparse.SparseRows([1], [4.0], (2,))
+    >>> tx.update(grad, tx.init(jnp.zeros(2)))[0].to_dense().round(3).tolist()
+    [0.0, 1.0]
+    """
+    return alone(_core(initial_accumulator_value, eps, eps_in_sqrt))
+
+
+def adagrad(
+    learning_rate: Rate,
+    initial_accumulator_value: ArrayLike = 0.1,
+    eps: ArrayLike = 1e-7,
+    *,
+    eps_in_sqrt: bool = True,
+) -> Lazy:
+    """Adagrad on touched rows.
+
+        a += g²        update = −η · g / √(a + eps)
+
+    Repeated rows are summed first. A zero gradient moves nothing in Adagrad, so the result is that
+    of `optax.adagrad`. So is the state, which is float32 for half-precision parameters.
+
+    Args:
+        learning_rate: η, a number or a schedule.
+        initial_accumulator_value: Where a starts.
+        eps: Keeps the divisor from zero.
+        eps_in_sqrt: `False` gives torch's form, g / (√a + eps).
+
+    >>> tx, table = jaxsparse.adagrad(0.5, 0.0), jnp.zeros(2)
+    >>> updates, _ = tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table))
+    >>> jaxsparse.apply_updates(table, updates).round(3).tolist()
+    [0.0, -0.5]
+    """
+    return with_rate(_core(initial_accumulator_value, eps, eps_in_sqrt), learning_rate)
+
+
+def _core(initial: ArrayLike, eps: ArrayLike, eps_in_sqrt: bool) -> Core:
+    step = Step(_ADAGRAD if eps_in_sqrt else ADAGRAD_EPS_OUTSIDE, {"eps": eps})
+
+    def update(updates: Tree, state: Any, params: Tree, tail: Tail) -> tuple[Tree, Any]:
+        updates, trees = step_tree(step, updates, params, [as_state(state.sum_of_squares)], tail)
+        return updates, optax.ScaleByRssState(*trees)
+
+    return Core(lambda params: optax.ScaleByRssState(full_state(params, initial)), update)

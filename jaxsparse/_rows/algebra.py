@@ -1,0 +1,129 @@
+"""What the operators of SparseRows compute."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from .. import _backend
+from .._backend import Entries
+from .indices import unravel
+
+if TYPE_CHECKING:
+    from .sparse_rows import SparseRows
+
+
+def values_at(operand: Any, like: SparseRows) -> Any:
+    """The entries of a scalar, a dense array or a sparse one in the slots of `like`."""
+    if isinstance(operand, type(like)):
+        _check_same_shape(like, operand)
+        return _find(operand, like._entries().ids, like._sparse_ndim)[0]
+    if jnp.ndim(operand) == 0:
+        return operand
+    operand, shape, k = jnp.asarray(operand), like.shape, like._sparse_ndim
+    padded = (1,) * (like.ndim - operand.ndim) + operand.shape
+    if len(padded) != like.ndim or any(a not in (1, b) for a, b in zip(padded, shape, strict=True)):
+        raise ValueError(
+            f"An operand of shape {operand.shape} does not broadcast to SparseRows of shape "
+            f"{shape}. Pass the whole table, not the rows that were looked up."
+        )
+    entries = like._entries()
+    if padded[:k] == shape[:k]:
+        return _backend.read_rows(operand, entries.ids, entries.table_rows, padded[k:])
+    indices = tuple(unravel(entries.ids, shape[:k]).T)
+    return operand.reshape(padded).at[indices].get(mode="clip")
+
+
+def add(x: SparseRows, y: SparseRows) -> SparseRows:
+    _check_same_shape(x, y)
+    sparse_ndim = max(x._sparse_ndim, y._sparse_ndim)
+    parts = [x._unfinished(sparse_ndim), y._unfinished(sparse_ndim)]
+    ids = jnp.concatenate([part.ids for part in parts])
+    values = jnp.concatenate([_backend.widened(part.values) for part in parts])
+    return x._from_entries(Entries(ids, values, parts[0].table_rows, summed=False), x.shape)
+
+
+def multiply(x: SparseRows, y: SparseRows) -> SparseRows:
+    """Touches the rows that both do."""
+    _check_same_shape(x, y)
+    if x._sparse_ndim < y._sparse_ndim:
+        x, y = y, x
+    own = x._entries()
+    values, found = _find(y, own.ids, x._sparse_ndim)
+    product = Entries(jnp.where(found, own.ids, -1), own.values * values, own.table_rows, False)
+    return x._from_entries(product, x.shape)
+
+
+def add_to_dense(dense: ArrayLike, x: SparseRows) -> Array:
+    if jnp.ndim(dense) == 0:
+        refuse_dense_result("+", dense)
+    dense = jnp.asarray(dense)
+    if dense.shape != x.shape:
+        raise ValueError(
+            f"Cannot add SparseRows of shape {x.shape} to an array of shape {dense.shape}. "
+            "Build the SparseRows with the shape of its table."
+        )
+    if not jnp.issubdtype(dense.dtype, jnp.inexact):
+        raise TypeError(f"dense + x keeps the dense dtype, here {dense.dtype}. Cast it to a float.")
+    return _backend.add_rows(dense, x._unfinished())
+
+
+def matmul(x: SparseRows, dense: ArrayLike) -> Array:
+    if isinstance(dense, type(x)):
+        raise TypeError("x @ y needs a dense y. Write x @ y.to_dense().")
+    dense = jnp.asarray(dense)
+    if dense.ndim not in (1, 2) or dense.shape[0] != x.shape[-1]:
+        raise ValueError(
+            f"Cannot multiply SparseRows of shape {x.shape} by an array of shape {dense.shape}. "
+            f"It needs a vector or a matrix with {x.shape[-1]} rows."
+        )
+    entries, shape = x._entries(), (*x.shape[:-1], *dense.shape[1:])
+    if x._sparse_ndim < x.ndim:
+        rows, count, products = entries.ids, entries.table_rows, entries.values @ dense
+    else:
+        rows, columns = jnp.divmod(entries.ids, max(x.shape[-1], 1))
+        factors = entries.values.reshape(-1, *[1] * (dense.ndim - 1))
+        count, products = math.prod(x.shape[:-1]), factors * dense.at[columns].get(mode="clip")
+    return jax.ops.segment_sum(products, rows, count, indices_are_sorted=True).reshape(shape)
+
+
+def refuse_dense_result(sign: str, operand: Any) -> NoReturn:
+    if jnp.ndim(operand) == 0:
+        raise TypeError(
+            "Adding a scalar to SparseRows would fill its absent rows. Write "
+            f"x.map(lambda v: v {sign} c) for the stored ones, or x.to_dense() {sign} c. "
+            "To sum several, start from the first: sum(rest, first)."
+        )
+    dense_result = "dense + x" if sign == "+" else "-dense + x"
+    raise TypeError(
+        f"SparseRows {sign} a dense array is ambiguous. Write {dense_result} for a dense result, or "
+        f"x {sign} jaxsparse.sparse_mask(dense, x) for a sparse one. If a stock optax "
+        "transformation did this, wrap it in jaxsparse.lift."
+    )
+
+
+def _find(x: SparseRows, rows: Array, sparse_ndim: int) -> tuple[Array, Array]:
+    """The values of `x` at `rows`, which count `sparse_ndim` dimensions, and which it lists."""
+    if sparse_ndim != x._sparse_ndim:
+        x = x._from_entries(x._unfinished(sparse_ndim), x.shape)
+    entries = x._entries()
+    if entries.slots == 0:
+        zeros = jnp.zeros((len(rows), *entries.values.shape[1:]), x.dtype)
+        return zeros, jnp.zeros(len(rows), bool)
+    places = jnp.searchsorted(entries.ids, rows)
+    found = entries.ids.at[places].get(mode="clip") == rows
+    places = jnp.where(found, places, entries.slots)
+    return entries.values.at[places].get(mode="fill", fill_value=0), found
+
+
+def _check_same_shape(x: SparseRows, y: SparseRows) -> None:
+    if x.shape != y.shape:
+        raise ValueError(
+            f"SparseRows of shapes {x.shape} and {y.shape} do not combine. "
+            "Build both with the shape of their table."
+        )

@@ -1,0 +1,93 @@
+"""Oracles and generators, which share no code with the package."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+
+import jaxsparse
+
+TABLE = jax.ShapeDtypeStruct((1_000_000, 64), jnp.float32)
+TABLE_BYTES = 1_000_000 * 64 * 4
+
+
+def normal(seed, *shape, dtype=np.float32):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def scatter(indices, values, shape):
+    """The dense float64 sum of the entries, and a mask of what they touch."""
+    dense, touched = np.zeros(shape), np.zeros(shape, bool)
+    for index, value in zip(np.asarray(indices), np.asarray(values, np.float64), strict=True):
+        index = tuple(np.atleast_1d(index))
+        if all(0 <= i < size for i, size in zip(index, shape, strict=False)):
+            dense[index] += value
+            touched[index] = True
+    return dense, touched
+
+
+def random_entries(rng, shape, nnz, k=1):
+    """Entries with duplicates, and with padding whose values are NaN."""
+    indices = np.stack([rng.integers(0, size, nnz) for size in shape[:k]], axis=1)
+    indices[nnz // 2 :] = np.where(
+        rng.random((nnz - nnz // 2, 1)) < 0.5, indices[:1], indices[nnz // 2 :]
+    )
+    values = rng.normal(size=(nnz, *shape[k:])).astype(np.float32)
+    padding = rng.random(nnz) < 0.2
+    indices[padding, rng.integers(0, k)], values[padding] = -1, np.nan
+    return indices[:, 0] if k == 1 else indices, values
+
+
+@st.composite
+def problems(draw):
+    """A table's shape, its number of sparse dimensions, an entry count and a seed."""
+    rows = draw(st.sampled_from([1, 7, 300]))
+    rest = draw(st.one_of(st.tuples(st.integers(1, 513)), st.sampled_from([(), (3, 5)])))
+    k = draw(st.sampled_from([1, 1, 2])) if rest else 1
+    return (rows, *rest), k, draw(st.sampled_from([12, 1, 40, 0])), draw(st.integers(0, 99))
+
+
+def dense(tree):
+    def densify(x):
+        return x.to_dense() if jaxsparse.is_sparse(x) else x
+
+    return jax.tree.map(densify, tree, is_leaf=jaxsparse.is_sparse)
+
+
+def assert_close(actual, expected, rtol=2e-5, atol=2e-6):
+    actual, expected = jax.tree.leaves(dense(actual)), jax.tree.leaves(dense(expected))
+    for a, e in zip(actual, expected, strict=True):
+        wide = np.complex128 if np.iscomplexobj(a) else np.float64
+        assert np.shape(a) == np.shape(e)
+        np.testing.assert_allclose(
+            np.asarray(a, wide), np.asarray(e, wide), rtol, atol, equal_nan=False
+        )
+
+
+def assert_same_bits(actual, expected):
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        a, e = np.asarray(a), np.asarray(e)
+        assert (a.dtype, a.shape) == (e.dtype, e.shape)
+        assert a.tobytes() == e.tobytes()
+
+
+def take_step(tx, params, state, grads):
+    updates, state = tx.update(grads, state, params)
+    return jaxsparse.apply_updates(params, updates), state
+
+
+def training_step(loss, tx, has_aux=False):
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, *batch):
+        value, grads = jaxsparse.value_and_grad(loss, has_aux=has_aux)(params, *batch)
+        return *take_step(tx, params, state, grads), value
+
+    return step
+
+
+def temporaries(step, tx, params, *batch):
+    """The bytes that the compiled step needs beyond its donated operands."""
+    memory = step.lower(params, jax.eval_shape(tx.init, params), *batch).compile().memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

@@ -1,0 +1,58 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsparse
+from jaxsparse import SparseRows
+from tests.helpers import assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "low", "gap"),
+    [("bfloat16", 1.0, 2**-7), ("bfloat16", -3.0, 2**-6), ("float16", 1.0, 2**-10),
+     ("float16", -3.0, 2**-9), ("float16", 0.0, 2**-24), ("float16", -(2**-20), 2**-24)],
+)  # fmt: skip
+def test_stochastic_rounding_is_unbiased(dtype, low, gap, sparse):
+    table = jnp.full((400, 250), low, dtype)
+    for fraction in (0.0, 0.01, 0.3, 0.9):
+        update = jnp.full(table.shape, fraction * gap)
+        update = SparseRows(np.arange(400), update, table.shape) if sparse else update
+        moved = jaxsparse.apply_updates(table, update, key=jax.random.key(0))
+        up = (np.asarray(moved, np.float64) - low) / gap
+        assert set(np.unique(up)) <= {0, 1}
+        variance = fraction * (1 - fraction)
+        assert abs(up.mean() - fraction) <= 4 * np.sqrt(variance / up.size)
+        for axis in (0, 1):  # No two rows, and no two columns, share their random bits.
+            assert up.mean(axis).var() <= 1.5 * variance / up.shape[axis]
+
+
+def test_each_key_and_each_leaf_gets_its_own_bits():
+    params, updates = [jnp.ones(500, "bfloat16")] * 2, [jnp.full(500, 2**-8)] * 2
+    first, again, other = (
+        jaxsparse.apply_updates(params, updates, key=jax.random.key(i)) for i in (0, 0, 1)
+    )
+    assert_same_bits(first, again)
+    assert (first[0] != first[1]).any()
+    assert (first[0] != other[0]).any()
+
+
+@pytest.mark.parametrize(("stochastic", "expected"), [(False, -0.5), (True, -1.5)])
+def test_small_steps_add_up_in_bfloat16_only_with_a_key(stochastic, expected):
+    tx, table = jaxsparse.adam(1e-3), jnp.zeros((10, 64), "bfloat16")
+
+    def step(carry, key):
+        updates, state = tx.update(SparseRows([3], jnp.ones((1, 64)), table.shape), carry[1])
+        return (
+            jaxsparse.apply_updates(carry[0], updates, key=key if stochastic else None),
+            state,
+        ), None
+
+    (table, _), _ = jax.lax.scan(
+        step, (table, tx.init(table)), jax.random.split(jax.random.key(0), 1500)
+    )
+    assert np.asarray(table[3], np.float64).mean() == pytest.approx(expected, abs=0.04)
+    assert not table.at[3].set(0).any()
