@@ -1,0 +1,49 @@
+"""Sparse optimizers for JAX: steps whose cost follows the batch, not the table."""
+
+from ._autodiff import embedding_bag, grad, value_and_grad
+from ._backend import cpu_backend
+from ._optim import (
+    adagrad,
+    adam,
+    adamw,
+    add_decayed_weights,
+    apply_updates,
+    chain,
+    clip_by_global_norm,
+    ftrl,
+    global_norm,
+    lift,
+    partial_rowwise_adam,
+    rowwise_adagrad,
+    scale_by_adam,
+    scale_by_learning_rate,
+    scale_by_rss,
+    sgd,
+)
+from ._rows import SparseRows, is_sparse, sparse_mask
+
+__all__ = [
+    "SparseRows",
+    "adagrad",
+    "adam",
+    "adamw",
+    "add_decayed_weights",
+    "apply_updates",
+    "chain",
+    "clip_by_global_norm",
+    "cpu_backend",
+    "embedding_bag",
+    "ftrl",
+    "global_norm",
+    "grad",
+    "is_sparse",
+    "lift",
+    "partial_rowwise_adam",
+    "rowwise_adagrad",
+    "scale_by_adam",
+    "scale_by_learning_rate",
+    "scale_by_rss",
+    "sgd",
+    "sparse_mask",
+    "value_and_grad",
+]

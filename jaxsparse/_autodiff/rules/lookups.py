@@ -1,0 +1,131 @@
+"""Where pieces come from: the transposes of gathers, dynamic slices and static slices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal
+
+from ..._backend import MAX_ROWS
+from ..._jaxprs import shape_of
+from ..forms import Dense, Form, Piece, Sum, Value, add, blocked, each, is_zero
+from ..interpreter import form_rule
+from .layout import place
+
+
+@form_rule("scatter-add")
+def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) -> Form:
+    numbers, shape = eqn.params["dimension_numbers"], shape_of(eqn.outvars[0])
+    batch_shape = shape_of(eqn.invars[1])[:-1]
+    count = math.prod(batch_shape)
+
+    window_axes = list(numbers.update_window_dims)
+    batch_axes = [axis for axis in range(updates.array.ndim) if axis not in window_axes]
+    sizes = iter(updates.array.shape[axis] for axis in window_axes)
+    single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    window = [1 if axis in single else next(sizes) for axis in range(len(shape))]
+    blocks = jnp.transpose(updates.array, batch_axes + window_axes).reshape(count, *window)
+
+    columns = jnp.reshape(indices.array, (count, len(numbers.scatter_dims_to_operand_dims)))
+    starts = {axis: columns[:, i] for i, axis in enumerate(numbers.scatter_dims_to_operand_dims)}
+    for axis, source in zip(
+        numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
+    ):
+        starts[axis] = lax.broadcasted_iota(jnp.int32, batch_shape, source).reshape(count)
+    clip = eqn.params["mode"] == lax.GatherScatterMode.CLIP
+    return add(eqn, operand.form, _blocks(eqn, blocks, starts, clip=clip))
+
+
+@form_rule("scatter")
+def _scatter(eqn: JaxprEqn, operand: Value, *rest: Value) -> Form:
+    """What vmap makes of a dynamic slice's transpose."""
+    if is_zero(operand.form) and eqn.params["unique_indices"]:
+        return _scatter_add(eqn, operand, *rest)
+    return blocked(eqn, [operand.form])
+
+
+@form_rule("dynamic_update_slice")
+def _dynamic_update_slice(eqn: JaxprEqn, operand: Value, update: Value, *starts: Value) -> Form:
+    shape, window = shape_of(eqn.outvars[0]), shape_of(eqn.invars[1])
+    if not is_zero(operand.form):
+        return blocked(eqn, [operand.form])
+    if len(shape) > 2 and isinstance(update.form, Sum) and update.form.looked_up:
+        # As in tables[feature][ids]: the slice is itself a table.
+        corner = [
+            _within(x.array, size - part, clip=True)
+            for x, size, part in zip(starts, shape, window, strict=True)
+        ]
+        return each(eqn, update.form, lambda piece: place(piece, window, shape, corner))
+    corners = {axis: jnp.reshape(x.array, 1) for axis, x in enumerate(starts)}
+    static = all(isinstance(atom, Literal) for atom in eqn.invars[2:])
+    return _blocks(eqn, jnp.expand_dims(update.array, 0), corners, clip=True, looked_up=not static)
+
+
+@form_rule("pad")
+def _pad(eqn: JaxprEqn, operand: Value, filler: Value) -> Form:
+    shape, window = shape_of(eqn.outvars[0]), shape_of(eqn.invars[0])
+    config = eqn.params["padding_config"]
+    if not shape or not is_zero(filler.form) or any(min(low, high) < 0 for low, high, _ in config):
+        return blocked(eqn, [operand.form])
+    form = operand.form
+    if isinstance(form, Dense):
+        k = 1 + max((a for a in range(len(shape) - 1) if window[a] == 1 < shape[a]), default=0)
+        if 2 * math.prod(window[:k]) > math.prod(shape[:k]):
+            return blocked(eqn, [form])  # A slice of most rows is a dense use.
+        rows = jnp.arange(window[0], dtype=jnp.int32)[:, None]
+        form = Sum((Piece(rows, jnp.asarray(operand.array), looked_up=False).finer(k),))
+    corner, strides = [int(low) for low, _, _ in config], [int(gap) + 1 for _, _, gap in config]
+    return each(eqn, form, lambda piece: place(piece, window, shape, corner, strides))
+
+
+def _blocks(
+    eqn: JaxprEqn, blocks: Array, starts: dict[int, Array], *, clip: bool, looked_up: bool = True
+) -> Form:
+    """Blocks `[n, *window]` at `starts`. One that does not fit is moved inside, or else dropped."""
+    shape, (count, *window) = shape_of(eqn.outvars[0]), blocks.shape
+    if blocks.size == 0:
+        k = 1 if shape else 0
+        empty = Piece(jnp.zeros((0, k), jnp.int32), jnp.zeros((0, *shape[k:]), blocks.dtype))
+        return Sum((empty,)) if shape else Dense(eqn)
+    k = _sparse_ndim(shape, window, sorted(starts))
+    if k == 0:
+        return Dense(eqn)
+    zeros = jnp.zeros(count, jnp.int32)
+    corner = [
+        _within(starts[axis], size - window[axis], clip=clip) if axis in starts else zeros
+        for axis, size in enumerate(shape)
+    ]
+    fits = jnp.all(jnp.stack(corner) >= 0, axis=0)
+    if tuple(window[k:]) != shape[k:]:
+        row = jnp.zeros((*window[:k], *shape[k:]), blocks.dtype)
+        blocks = jax.vmap(lambda *x: lax.dynamic_update_slice(row, x[0], x[1:]))(
+            blocks, *[zeros] * k, *corner[k:]
+        )
+    offsets = jnp.indices(window[:k], jnp.int32).reshape(k, -1).T
+    indices = jnp.stack(corner[:k], axis=1)[:, None, :] + offsets[None, :, :]
+    indices = jnp.where(fits[:, None, None], indices, -1).reshape(-1, k)
+    return Sum((Piece(indices, blocks.reshape(len(indices), *shape[k:]), looked_up),))
+
+
+def _sparse_ndim(shape: Sequence[int], window: Sequence[int], indexed: Sequence[int]) -> int:
+    """Up to the last axis on which one position is picked. Zero if the window is the whole array."""
+    partial = [axis for axis in indexed if window[axis] < shape[axis]]
+    picked = [axis for axis in partial if window[axis] == 1]
+    if not partial:
+        return int(0 in indexed and shape[0] == 1)
+    k = 1 + (picked[-1] if picked else partial[0])
+    while math.prod(shape[:k]) > MAX_ROWS and k > 1:
+        k -= 1
+    return k
+
+
+def _within(start: Any, last: int, *, clip: bool) -> Array:
+    """int32 starts from 0 to `last`. Others are clipped, or become -1."""
+    start = jnp.asarray(start)
+    start = start.astype(jnp.int32) if start.dtype.itemsize < 4 else start
+    if clip:
+        return jnp.clip(start, 0, last).astype(jnp.int32)
+    return jnp.where((start >= 0) & (start <= last), start.astype(jnp.int32), -1)
