@@ -31,9 +31,9 @@ file(GLOB sources CONFIGURE_DEPENDS jaxsparse/_backend/kernels/*.cc)
 add_library(kernels MODULE ${sources})
 target_compile_features(kernels PRIVATE cxx_std_17)
 target_include_directories(kernels SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
-# Without contraction every instruction set rounds alike. The other two let loops vectorize.
+# Without contraction every instruction set rounds alike. The others let loops vectorize.
 target_compile_options(kernels PRIVATE
-  -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
+  -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
 set_target_properties(kernels PROPERTIES
   PREFIX "" OUTPUT_NAME libjaxsparse SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
 if(JAXSPARSE_SANITIZE)

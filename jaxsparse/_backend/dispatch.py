@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from . import xla
+from . import blocks, xla
 from .entries import Entries
 from .kernels import arrays, cpu_backend
 from .precision import widen
@@ -55,8 +55,9 @@ def step_rows(
         summed = sum_duplicates(entries)
         values = summed.values.astype(arithmetic_dtype(entries.values, param, *state))
         return Entries(summed.ids, values, entries.table_rows, summed=True), state
-    native = arrays.can_step(step, entries, param, state)
-    return _run(xla.step_rows, arrays.step_rows, native, step, entries, param, state)
+    native = arrays.can_step(step, entries, param, state) and cpu_backend() == "native"
+    on_cpu = arrays.step_rows if native else blocks.step_rows if blocks.helps(entries) else None
+    return _compiled(xla.step_rows, on_cpu)(step, entries, param, state)
 
 
 def _run(
@@ -69,7 +70,7 @@ def _run(
 def _compiled(
     portable: Callable[..., Any], kernel: Callable[..., Any] | None
 ) -> Callable[..., Any]:
-    """A kernel has no derivative and no batching rule, so both come from its portable twin."""
+    """A CPU form has no derivative and no batching rule, so both come from its portable twin."""
     if kernel is None:
         return jax.jit(portable)
 

@@ -1,6 +1,6 @@
 """The definition of every operation on rows, in portable XLA."""
 
-import math
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ def _group_by_sorting(ids: Array, count: int, slots: int) -> tuple[Array, Array]
     ordered = lax.sort(ids, is_stable=False)
     first = jnp.concatenate([jnp.ones(1, bool), ordered[1:] != ordered[:-1]])
     rows = _compact(ordered, first, count, slots)[0]
-    return rows, jnp.searchsorted(rows, ids).astype(jnp.int32)
+    return rows, jnp.searchsorted(rows, ids, method="scan_unrolled").astype(jnp.int32)
 
 
 def _group_by_marking(ids: Array, count: int, slots: int) -> tuple[Array, Array]:
@@ -46,13 +46,14 @@ def _compact(ids: Array, keep: Array, count: int, slots: int) -> tuple[Array, Ar
     return padding.at[jnp.where(keep, places, slots)].set(ids, mode="drop"), places
 
 
-def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]) -> Array:
-    """The rows of summed entries. Padding reads as some row of the table."""
+def read_rows(
+    table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]
+) -> Array:
+    """Padding reads as some row of the table."""
     if len(rows) == 1:
         # XLA makes a slice of a gather of one row, repeats it in every consumer, and then has to
         # copy the table to keep it for them.
-        both = read_rows(table, jnp.append(rows, jnp.int32(table_rows)), table_rows, row_shape)
-        return both[:1]
+        return read_rows(table, jnp.append(rows, jnp.int32(table_rows)), table_rows, row_shape)[:1]
     table = table.reshape(table_rows, *row_shape)
     return table.at[rows].get(mode="clip", indices_are_sorted=True, wrap_negative_indices=False)
 
@@ -76,26 +77,23 @@ def step_rows(
     step: Step, entries: Entries, param: Array | None, state: tuple[Array, ...]
 ) -> tuple[Entries, tuple[Array, ...]]:
     entries = sum_duplicates(entries)
-    rows, count, shape = entries.ids, entries.table_rows, entries.values.shape[1:]
-    old = [
-        read_rows(table, rows, count, shape[:-1] if i in step.rule.per_row else shape)
-        for i, table in enumerate(state)
-    ]
-    weights = None if param is None else read_rows(param, rows, count, shape)
-    update, new = step(entries.values, weights, old)
-    written = (
-        write_rows(s, Entries(rows, n, count, True)) for s, n in zip(state, new, strict=True)
-    )
-    return Entries(rows, update, count, summed=True), tuple(written)
+    shape = entries.values.shape[1:]
+
+    def read(table: Array, per_row: bool) -> Array:
+        row_shape = shape[:-1] if per_row else shape
+        return read_rows(table, entries.ids, entries.table_rows, row_shape)
+
+    old = [read(table, i in step.rule.per_row) for i, table in enumerate(state)]
+    update, new = step(entries.values, None if param is None else read(param, False), old)
+    written = (_scatter(s, entries, n, add=False) for s, n in zip(state, new, strict=True))
+    return dataclasses.replace(entries, values=update), tuple(written)
 
 
 def _scatter(table: Array, entries: Entries, values: Array, *, add: bool) -> Array:
     rows, count = entries.ids.astype(jnp.uint32), entries.table_rows
     # Numbering the padding makes the promise of distinct, sorted indices true.
     rows = jnp.where(rows < count, rows, count + jnp.arange(len(rows), dtype=jnp.uint32))
-    assert table.size == count * math.prod(values.shape[1:])
     place = table.reshape(count, *values.shape[1:]).at[rows]
     write = place.add if add else place.set
-    return write(values, mode="drop", indices_are_sorted=True, unique_indices=True).reshape(
-        table.shape
-    )
+    written = write(values, mode="drop", indices_are_sorted=True, unique_indices=True)
+    return written.reshape(table.shape)

@@ -21,6 +21,8 @@ constexpr uint32_t kMagnitude = 0x7fffffff;
 constexpr uint32_t kInfinity = 0x7f800000;
 
 struct BFloat16 {
+  using Stored = uint16_t;
+
   static float Widen(uint16_t half) { return BitCast<float>(uint32_t{half} << 16); }
 
   static uint16_t Nearest(float x) { return Carry(x, 0x7fff + (BitCast<uint32_t>(x) >> 16 & 1)); }
@@ -35,6 +37,8 @@ struct BFloat16 {
 };
 
 struct Float16 {
+  using Stored = uint16_t;
+
   static float Widen(uint16_t half) {
     const int32_t magnitude = half & 0x7fff;
     const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias : kRebias);

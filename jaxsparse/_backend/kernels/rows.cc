@@ -5,190 +5,208 @@
 
 #include "half.h"
 #include "instruction_set.h"
+#include "loops.h"
 #include "rules.h"
 
 namespace jaxsparse {
 namespace {
 
-constexpr int64_t kCacheLine = 64;
+constexpr int64_t kBlockBytes = 8192;
+constexpr int64_t kBytesAhead = 1536;
+constexpr int64_t kMaxRowsAhead = 16;
+
+// The format of a matrix that is stored in the type of the arithmetic.
+template <class T>
+struct Full {
+  using Stored = T;
+  static T Widen(T x) { return x; }
+  static T Nearest(T x) { return x; }
+};
+
+template <class T, class F>
+void WithFormat(const Matrix& matrix, const F& f) {
+  if (matrix.type == Type::kBF16) return f(BFloat16{});
+  if (matrix.type == Type::kF16) return f(Float16{});
+  f(Full<T>{});
+}
+
+template <class Format>
+typename Format::Stored* RowOf(const Matrix& matrix, int64_t row, Format) {
+  return reinterpret_cast<typename Format::Stored*>(matrix.Row(row));
+}
 
 bool IsHalf(const Matrix& matrix) { return SizeOf(matrix.type) == 2; }
 
-template <class Format, class T>
-void Widen(const uint16_t* __restrict from, T* __restrict to, int64_t size) {
-  for (int64_t i = 0; i < size; ++i) to[i] = Format::Widen(from[i]);
-}
-
-template <class Format, class T>
-void Narrow(const T* __restrict from, uint16_t* __restrict to, int64_t size,
-            const RowNoise* noise) {
-  if (noise) {
-    const RowNoise bits = *noise;
-    for (int64_t i = 0; i < size; ++i) to[i] = Format::Stochastic(from[i], bits(i));
-  } else {
-    for (int64_t i = 0; i < size; ++i) to[i] = Format::Nearest(from[i]);
-  }
-}
-
-// The row itself, or for a half-precision matrix its copy in `buffer`.
+// What a rule works on. All but the tables of state are contiguous, a row for each of the block's.
 template <class T>
-T* Open(const Matrix& matrix, int64_t row, int64_t size, T* buffer) {
-  if (!IsHalf(matrix)) return reinterpret_cast<T*>(matrix.Row(row));
-  const auto* stored = reinterpret_cast<const uint16_t*>(matrix.Row(row));
-  matrix.type == Type::kBF16 ? Widen<BFloat16>(stored, buffer, size)
-                             : Widen<Float16>(stored, buffer, size);
-  return buffer;
-}
-
-// Writes back what Open returned.
-template <class T>
-void Close(const Matrix& matrix, int64_t row, int64_t size, const T* opened,
-           const RowNoise* noise = nullptr) {
-  if (!IsHalf(matrix)) return;
-  auto* stored = reinterpret_cast<uint16_t*>(matrix.Row(row));
-  matrix.type == Type::kBF16 ? Narrow<BFloat16>(opened, stored, size, noise)
-                             : Narrow<Float16>(opened, stored, size, noise);
-}
-
-template <class T>
-void Add(T* __restrict to, const T* __restrict from, int64_t size) {
-  for (int64_t i = 0; i < size; ++i) to[i] += from[i];
-}
-
-template <class T>
-void AddScaled(T* __restrict to, T factor, const T* __restrict from, int64_t size) {
-  for (int64_t i = 0; i < size; ++i) to[i] += factor * from[i];
-}
-
-void Prefetch(const Matrix& matrix, int64_t row) {
-  const auto first = reinterpret_cast<uintptr_t>(matrix.Row(row));
-  for (uintptr_t line = first & -kCacheLine; line < first + matrix.row_bytes; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
-  }
-}
-
-// A rule behind a pointer, so that the loop below is compiled once and not once for each rule.
-template <class T>
-struct BoundRule {
-  const void* rule;
-  void (*apply)(const void* rule, const Row<T>& row);
-  bool rowwise;
-
-  void operator()(const Row<T>& row) const { apply(rule, row); }
+struct Operands {
+  const T *grad, *param;
+  T* first;  // The first table's rows, if that is stored in half precision.
+  T* update;
 };
 
+// A rule behind a pointer, so that the other passes are compiled once and not once for each rule.
 template <class T>
-class RowStepper {
+using RulePass = void (*)(const Job&, const Block&, const Operands<T>&);
+
+template <class T, class Rule>
+void ApplyRule(const Job& job, const Block& block, const Operands<T>& operands) {
+  const Rule rule(job.scalars);
+  const Operands<T> o = operands;
+  const Matrix first = job.state[0], second = job.state[1], count = job.state[2];
+  const int64_t width = job.grad.width, size = Rule::kRowwise ? job.last_axis : width;
+  const auto step = [&](int64_t i, int64_t row) {
+    Row<T> r{size,
+             o.grad + i * width,
+             o.param + i * width,
+             o.first ? o.first + i * first.width : RowOf(first, row, Full<T>{}),
+             RowOf(second, row, Full<T>{}),
+             RowOf(count, row, Full<int32_t>{}),
+             o.update + i * width};
+    rule(r);
+    for (int64_t done = size; Rule::kRowwise && done < width; done += size) {
+      r.grad += size, r.update += size;
+      r.first += first.width == width ? size : 1;
+      if (r.second) r.second += second.width == width ? size : 1;
+      if (r.count) ++r.count;
+      rule(r);
+    }
+  };
+  block.ForEachRow(step, first, second);
+}
+
+// Takes each block through a few tight loops. A single loop that did everything would be too long
+// for the processor to overlap the page walks of successive rows, which are most of the cost.
+template <class T>
+class Stepper {
  public:
-  RowStepper(const Chunk& chunk, BoundRule<T> rule, T* scratch)
-      : job_(*chunk.job),
-        groups_(chunk.groups),
+  static constexpr int kBuffers = 3;
+  static int64_t BlockRows(const Job& job) {
+    return std::max<int64_t>(kBlockBytes / (job.grad.width * sizeof(T)), 1);
+  }
+
+  Stepper(const Chunk& chunk, RulePass<T> rule, T* scratch)
+      : chunk_(chunk),
+        job_(*chunk.job),
         rule_(rule),
         width_(job_.grad.width),
-        ahead_(std::clamp<int64_t>(1536 / job_.grad.row_bytes, 1, 16)),
-        scratch_(scratch) {}
+        ahead_(std::clamp<int64_t>(kBytesAhead / job_.grad.row_bytes, 1, kMaxRowsAhead)),
+        sums_(scratch),
+        params_(sums_ + BlockRows(job_) * width_),
+        firsts_(params_ + BlockRows(job_) * width_) {}
 
-  static constexpr int kBuffers = 5;
-
-  void Run(int64_t first_slot, int64_t begin, int64_t end) {
-    entries_end_ = groups_.starts ? groups_.starts[end] : 0;
-    for (int64_t i = begin; i < std::min(begin + ahead_, end); ++i) PrefetchRow(groups_.rows[i]);
-    for (int64_t i = begin; i < end; ++i) {
-      if (i + ahead_ < end) PrefetchRow(groups_.rows[i + ahead_]);
-      Step(groups_.rows[i], first_slot + i, Gradient(i));
+  void Run() const {
+    const int64_t most = BlockRows(job_);
+    for (int64_t begin = chunk_.begin; begin < chunk_.end; begin += most) {
+      const int64_t left = chunk_.end - begin;
+      Step({chunk_.groups.rows + begin, std::min(most, left), ahead_, left}, begin);
     }
   }
 
  private:
-  enum Buffer { kSum, kEntry, kParam, kFirst, kUpdate };
-
-  T* Scratch(Buffer buffer) const { return scratch_ + buffer * width_; }
-
-  void PrefetchRow(int64_t row) const {
-    if (job_.param.data) Prefetch(job_.param, row);
-    for (const Matrix& state : job_.state) {
-      if (state.data) Prefetch(state, row);
+  void Step(const Block& block, int64_t begin) const {
+    const int64_t size = block.size * width_;
+    const Matrix& first = job_.state[0];
+    T* update = job_.update.data ? RowOf(job_.update, chunk_.first_slot + begin, Full<T>{}) : sums_;
+    const T* values = Gradient(begin, begin + block.size, update);
+    if (job_.Has(kL2 | kDecay) || job_.rule == RuleId::kFtrl) Read(job_.param, block, params_);
+    if (job_.Has(kNegate | kL2)) values = Adjust(values, update, size);
+    if (job_.rule != RuleId::kIdentity || job_.scalars.scale != 1 || job_.Has(kDecay) ||
+        (job_.update.data && values != update)) {
+      if (IsHalf(first)) Read(first, block, firsts_);
+      rule_(job_, block, {values, params_, IsHalf(first) ? firsts_ : nullptr, update});
+      if (IsHalf(first)) Write</*kAdd=*/false>(first, block, firsts_);
+      values = update;
     }
+    if (job_.Has(kDecay)) AddParams(job_.scalars.scale * job_.scalars.decay, update, size);
+    if (job_.Has(kAssignParam)) Write</*kAdd=*/false>(job_.param, block, values);
+    if (job_.Has(kAddToParam)) AddToParam(block, values);
   }
 
-  const T* Entry(int64_t at, Buffer buffer) const {
-    if (at + 2 * ahead_ < entries_end_) Prefetch(job_.grad, groups_.order[at + 2 * ahead_]);
-    return Open(job_.grad, groups_.order[at], width_, Scratch(buffer));
+  // The summed gradient of some groups: where it lies already, or else in `sums`.
+  const T* Gradient(int64_t begin, int64_t end, T* sums) const {
+    const Matrix grad = job_.grad;
+    const uint32_t *starts = chunk_.groups.starts, *order = chunk_.groups.order;
+    if (!starts && !IsHalf(grad)) return RowOf(grad, chunk_.groups.first_entry + begin, Full<T>{});
+    const int64_t width = width_, ahead = ahead_;
+    ForEach((end - begin) * width, [=](int64_t j) { sums[j] = 0; });
+    WithFormat<T>(grad, [&](auto format) {
+      const auto add = [=](T* sum, int64_t entry, int64_t size) {
+        const auto* from = RowOf(grad, entry, format);
+        ForEach(size, [=](int64_t j) { sum[j] += format.Widen(from[j]); });
+      };
+      if (!starts) return add(sums, chunk_.groups.first_entry + begin, (end - begin) * width);
+      const int64_t last = starts[end], readable = starts[chunk_.end];
+      // One loop over entries, since a loop for each group would mispredict its end.
+      for (int64_t at = starts[begin], group = begin; at < last; ++at) {
+        if (at + ahead < readable) Prefetch(grad, order[at + ahead]);
+        group += at == starts[group + 1];
+        add(sums + (group - begin) * width, order[at], width);
+      }
+    });
+    return sums;
   }
 
-  const T* Gradient(int64_t group) const {
-    if (!groups_.starts) return Open(job_.grad, group, width_, Scratch(kSum));
-    const int64_t begin = groups_.starts[group], end = groups_.starts[group + 1];
-    const T* first = Entry(begin, kSum);
-    if (end - begin == 1) return first;
-    T* sum = InSumBuffer(first);
-    for (int64_t at = begin + 1; at < end; ++at) Add(sum, Entry(at, kEntry), width_);
-    return sum;
+  const T* Adjust(const T* grad, T* out, int64_t size) const {
+    const T sign = job_.Has(kNegate) ? -1 : 1;
+    ForEach(size, [=](int64_t j) { out[j] = sign * grad[j]; });
+    if (job_.Has(kL2)) AddParams(job_.scalars.l2, out, size);
+    return out;
   }
 
-  T* InSumBuffer(const T* grad) const {
-    T* sum = Scratch(kSum);
-    if (grad != sum) {
-      for (int64_t i = 0; i < width_; ++i) sum[i] = grad[i];
-    }
-    return sum;
+  void AddParams(T factor, T* out, int64_t size) const {
+    ForEach(size, [=, params = params_](int64_t j) { out[j] += factor * params[j]; });
   }
 
-  const T* Adjusted(const T* grad, const T* param) const {
-    T* sum = InSumBuffer(grad);
-    if (job_.Has(kNegate)) std::transform(sum, sum + width_, sum, [](T g) { return -g; });
-    if (job_.Has(kL2)) AddScaled<T>(sum, job_.scalars.l2, param, width_);
-    return sum;
+  static void Read(const Matrix table, const Block& block, T* out) {
+    WithFormat<T>(table, [&](auto format) {
+      const auto read = [=](int64_t i, int64_t row) {
+        const auto* from = RowOf(table, row, format);
+        T* to = out + i * table.width;
+        ForEach(table.width, [=](int64_t j) { to[j] = format.Widen(from[j]); });
+      };
+      block.ForEachRow(read, table);
+    });
   }
 
-  void Step(int64_t row, int64_t slot, const T* grad) const {
-    T* param = job_.param.data ? Open(job_.param, row, width_, Scratch(kParam)) : nullptr;
-    if (job_.Has(kNegate | kL2)) grad = Adjusted(grad, param);
-    T* update = job_.update.data ? reinterpret_cast<T*>(job_.update.Row(slot)) : Scratch(kUpdate);
-    ApplyRule(row, grad, param, update);
-    if (job_.Has(kDecay))
-      AddScaled<T>(update, job_.scalars.scale * job_.scalars.decay, param, width_);
-    if (job_.Has(kAddToParam | kAssignParam)) WriteParam(row, param, update);
+  // `rounding(row)` gives the function that turns a value and its column into what is stored.
+  template <bool kAdd, class Format, class Rounding>
+  static void Store(const Matrix table, const Block& block, const T* values, Format format,
+                    const Rounding& rounding) {
+    const auto store = [=](int64_t i, int64_t row) {
+      auto* to = RowOf(table, row, format);
+      const T* from = values + i * table.width;
+      const auto round = rounding(row);
+      ForEach(table.width,
+              [=](int64_t j) { to[j] = round(kAdd ? format.Widen(to[j]) + from[j] : from[j], j); });
+    };
+    block.ForEachRow(store, table);
   }
 
-  void ApplyRule(int64_t row, const T* grad, const T* param, T* update) const {
-    const auto& [first, second, count] = job_.state;
-    T* opened = Open(first, row, first.width, Scratch(kFirst));
-    Row<T> r{rule_.rowwise ? job_.last_axis : width_,
-             grad,
-             param,
-             opened,
-             reinterpret_cast<T*>(second.Row(row)),
-             reinterpret_cast<int32_t*>(count.Row(row)),
-             update};
-    rule_(r);
-    for (int64_t done = r.size; rule_.rowwise && done < width_; done += r.size) {
-      r.grad += r.size, r.update += r.size;
-      r.first += first.width == width_ ? r.size : 1;
-      if (r.second) r.second += second.width == width_ ? r.size : 1;
-      if (r.count) ++r.count;
-      rule_(r);
-    }
-    Close(first, row, first.width, opened);
+  template <bool kAdd>
+  static void Write(const Matrix& table, const Block& block, const T* values) {
+    WithFormat<T>(table, [&](auto format) {
+      const auto nearest = [=](int64_t) { return [=](T x, int64_t) { return format.Nearest(x); }; };
+      Store<kAdd>(table, block, values, format, nearest);
+    });
   }
 
-  void WriteParam(int64_t row, T* param, const T* update) const {
-    if (job_.Has(kAddToParam)) {
-      Add(param, update, width_);
-    } else {
-      std::copy_n(update, width_, param);
-    }
-    if (!IsHalf(job_.param)) return;
-    const RowNoise noise(job_.seed, row);
-    Close(job_.param, row, width_, param, job_.Has(kStochastic) ? &noise : nullptr);
+  void AddToParam(const Block& block, const T* values) const {
+    const Matrix& table = job_.param;
+    if (!job_.Has(kStochastic) || !IsHalf(table)) return Write</*kAdd=*/true>(table, block, values);
+    const auto add = [&](auto format) {
+      Store</*kAdd=*/true>(table, block, values, format, [=, seed = job_.seed](int64_t row) {
+        return [=, noise = RowNoise(seed, row)](T x, int64_t j) { return format.Stochastic(x, noise(j)); };
+      });
+    };
+    table.type == Type::kBF16 ? add(BFloat16{}) : add(Float16{});
   }
 
-  const Job job_;  // A copy, which the compiler knows that no store to a row can change.
-  const Groups groups_;
-  const BoundRule<T> rule_;
+  const Chunk& chunk_;
+  const Job& job_;
+  const RulePass<T> rule_;
   const int64_t width_, ahead_;
-  T* const scratch_;
-  int64_t entries_end_ = 0;
+  T *const sums_, *const params_, *const firsts_;
 };
 
 template <class T>
@@ -199,21 +217,15 @@ T* AlignedScratch(int64_t size) {
 }
 
 template <class T>
-void StepRows(const Chunk& chunk, BoundRule<T> rule, T* scratch) {
-  RowStepper<T>(chunk, rule, scratch).Run(chunk.first_slot, chunk.begin, chunk.end);
-}
-
-template <class T, class Rule>
-void Apply(const void* rule, const Row<T>& row) {
-  const Rule own = *static_cast<const Rule*>(rule);
-  own(row);
+void StepRows(const Chunk& chunk, RulePass<T> rule, T* scratch) {
+  Stepper<T>(chunk, rule, scratch).Run();
 }
 
 template <class T, class Rule>
 void StepWithRule(const Chunk& chunk) {
-  const Rule rule(chunk.job->scalars);
-  T* scratch = AlignedScratch<T>(RowStepper<T>::kBuffers * chunk.job->grad.width);
-  Vectorized<StepRows<T>>()(chunk, {&rule, Vectorized<Apply<T, Rule>>(), Rule::kRowwise}, scratch);
+  const int64_t block_size = Stepper<T>::BlockRows(*chunk.job) * chunk.job->grad.width;
+  T* scratch = AlignedScratch<T>(Stepper<T>::kBuffers * block_size);
+  Vectorized<StepRows<T>>()(chunk, Vectorized<ApplyRule<T, Rule>>(), scratch);
 }
 
 template <class T>

@@ -8,19 +8,20 @@
 #include <limits>
 
 #include "job.h"
+#include "loops.h"
 
 namespace jaxsparse {
 
-// One row of every operand. The arrays never overlap; those that a rule lacks are null.
+// One row of every operand. `update` may be `grad` itself. Those that a rule lacks are null.
 template <class T>
 struct Row {
   int64_t size;
-  const T* __restrict grad;
-  const T* __restrict param;
-  T* __restrict first;
-  T* __restrict second;
-  int32_t* __restrict count;
-  T* __restrict update;
+  const T* grad;
+  const T* param;
+  T* first;
+  T* second;
+  int32_t* count;
+  T* update;
 };
 
 template <class T>
@@ -33,12 +34,12 @@ struct Decay {
 
 // Partial sums in a fixed number of lanes: vectorizable, and the same on every instruction set.
 template <class T>
-T MeanSquare(const T* __restrict x, int64_t size) {
+T MeanSquare(const T* x, int64_t size) {
   constexpr int kLanes = 8;
   T lanes[kLanes] = {};
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) {
-#pragma GCC unroll 1
+#pragma omp simd
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += x[i + lane] * x[i + lane];
   }
   T sum = ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
@@ -62,7 +63,7 @@ struct Identity : Entrywise {
 
   explicit Identity(const Scalars& s) : scale(s.scale) {}
   void operator()(Row<T> r) const {
-    for (int64_t i = 0; i < r.size; ++i) r.update[i] = scale * r.grad[i];
+    ForEach(r.size, [&](int64_t i) { r.update[i] = scale * r.grad[i]; });
   }
 };
 
@@ -73,10 +74,10 @@ struct Momentum : Entrywise {
 
   explicit Momentum(const Scalars& s) : scale(s.scale), decay(s, 0) {}
   void operator()(Row<T> r) const {
-    for (int64_t i = 0; i < r.size; ++i) {
-      const T trace = r.first[i] = decay.Blend(r.first[i], r.grad[i]);
-      r.update[i] = scale * (kNesterov ? r.grad[i] + decay.keep * trace : trace);
-    }
+    ForEach(r.size, [&](int64_t i) {
+      const T g = r.grad[i], trace = r.first[i] = decay.Blend(r.first[i], g);
+      r.update[i] = scale * (kNesterov ? g + decay.keep * trace : trace);
+    });
   }
 };
 
@@ -95,13 +96,13 @@ struct Adam : Entrywise {
     over_c1 = 1 / c1, over_c2 = 1 / c2, over_c1_next = 1 / c1_next;
   }
   void operator()(Row<T> r) const {
-    for (int64_t i = 0; i < r.size; ++i) {
+    ForEach(r.size, [&](int64_t i) {
       const T g = r.grad[i];
       const T mu = r.first[i] = b1.Blend(r.first[i], g);
       const T nu = r.second[i] = b2.Blend(r.second[i], g * g);
       const T mu_hat = kNesterov ? b1.Blend(mu * over_c1_next, g * over_c1) : mu * over_c1;
       r.update[i] = scale * (mu_hat / (std::sqrt(nu * over_c2 + eps_root) + eps));
-    }
+    });
   }
 };
 
@@ -125,12 +126,12 @@ struct Adagrad : Entrywise {
 
   explicit Adagrad(const Scalars& s) : scale(s.scale), eps(s.rule[0]) {}
   void operator()(Row<T> r) const {
-    for (int64_t i = 0; i < r.size; ++i) {
+    ForEach(r.size, [&](int64_t i) {
       const T g = r.grad[i], sum = r.first[i] += g * g;
       const T root = kEpsInSqrt ? std::sqrt(sum + eps) : std::sqrt(sum) + eps;
       const T inverse = 1 / root;
       r.update[i] = scale * (((kEpsInSqrt ? sum : root) > 0 ? inverse : 0) * g);
-    }
+    });
   }
 };
 
@@ -142,7 +143,7 @@ struct RowwiseAdagrad : Rowwise {
   void operator()(Row<T> r) const {
     const T root = std::sqrt(*r.first += MeanSquare(r.grad, r.size)) + eps;
     const T factor = root == 0 ? 0 : scale / root;
-    for (int64_t i = 0; i < r.size; ++i) r.update[i] = factor * r.grad[i];
+    ForEach(r.size, [&](int64_t i) { r.update[i] = factor * r.grad[i]; });
   }
 };
 
@@ -157,9 +158,9 @@ struct PartialRowwiseAdam : Rowwise {
   void operator()(Row<T> r) const {
     const T nu = *r.second = b2.Blend(*r.second, MeanSquare(r.grad, r.size));
     const T factor = scale / (c1 * (std::sqrt(nu / c2) + eps));
-    for (int64_t i = 0; i < r.size; ++i) {
+    ForEach(r.size, [&](int64_t i) {
       r.update[i] = factor * (r.first[i] = b1.Blend(r.first[i], r.grad[i]));
-    }
+    });
   }
 };
 
@@ -171,7 +172,7 @@ struct Ftrl : Entrywise {
       : rate(s.rule[0]), l1(s.rule[1]), l2(s.rule[2]), beta(s.rule[3]) {}
   void operator()(Row<T> r) const {
     if (rate == 0) return static_cast<void>(std::fill_n(r.update, r.size, T{0}));
-    for (int64_t i = 0; i < r.size; ++i) {
+    ForEach(r.size, [&](int64_t i) {
       const T g = r.grad[i], w = r.param[i], old_root = std::sqrt(r.second[i]);
       const T root = std::sqrt(r.second[i] += g * g);
       const T z = r.first[i] += g - (root - old_root) * w / rate;
@@ -179,7 +180,7 @@ struct Ftrl : Entrywise {
       const T clipped = z < -l1 ? -l1 : z > l1 ? l1 : z;
       const T change = (clipped - z) / curvature - w;
       r.update[i] = curvature == 0 ? 0 : change;
-    }
+    });
   }
 };
 
