@@ -1,6 +1,6 @@
 """Sparse optimizers for JAX: steps whose cost follows the batch, not the table."""
 
-from ._autodiff import embedding_bag, grad, value_and_grad
+from ._autodiff import embedding_bag, grad, rows_read, value_and_grad
 from ._backend import cpu_backend
 from ._optim import (
     adagrad,
@@ -10,6 +10,8 @@ from ._optim import (
     apply_updates,
     chain,
     clip_by_global_norm,
+    catch_up,
+    exact_adamw,
     ftrl,
     global_norm,
     lift,
@@ -33,6 +35,9 @@ __all__ = [
     "clip_by_global_norm",
     "cpu_backend",
     "embedding_bag",
+    "catch_up",
+    "exact_adamw",
+    "rows_read",
     "ftrl",
     "global_norm",
     "grad",

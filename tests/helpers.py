@@ -1,6 +1,10 @@
 """Oracles and generators, which share no code with the package."""
 
 import functools
+import os
+import pathlib
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +13,7 @@ from hypothesis import strategies as st
 
 import jaxsparse
 
+ROOT = pathlib.Path(__file__).parents[1]
 TABLE = jax.ShapeDtypeStruct((1_000_000, 64), jnp.float32)
 TABLE_BYTES = 1_000_000 * 64 * 4
 
@@ -91,3 +96,28 @@ def temporaries(step, tx, params, *batch):
     """The bytes that the compiled step needs beyond its donated operands."""
     memory = step.lower(params, jax.eval_shape(tx.init, params), *batch).compile().memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def zipf_batches(steps, size, rows):
+    weights = np.arange(1, rows + 1) ** -1.05
+    return np.random.default_rng(0).choice(rows, (steps, size), p=weights / weights.sum())
+
+
+def longest_gap(batches):
+    """The most steps between two touches of one row."""
+    touches = (np.flatnonzero((batches == row).any(1)) for row in np.unique(batches))
+    return max(np.diff(steps).max(initial=0) for steps in touches)
+
+
+def run_python(*args, **environment):
+    """The output of a Python process, which must succeed."""
+    result = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=ROOT,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

@@ -3,6 +3,7 @@
 from .dispatch import add_rows, read_rows, step_rows, sum_duplicates, write_rows
 from .entries import MAX_ROWS, Entries
 from .kernels import cpu_backend
+from .kernels.borrowed import Loan, can_borrow, step_borrowed
 from .precision import is_half, round_to, widen, widened
 from .rule import IDENTITY, Rule, Step
 
@@ -10,6 +11,9 @@ __all__ = [
     "IDENTITY",
     "MAX_ROWS",
     "Entries",
+    "Loan",
+    "can_borrow",
+    "step_borrowed",
     "Rule",
     "Step",
     "add_rows",

@@ -17,13 +17,20 @@ class Rule:
     """`function(grad, *state, **hyper)` gives `(direction, *state)`, as if all were dense.
 
     `per_row` lists the positions of state with one number a row, which the function sees with a last
-    axis of length one. With `reads_param` it also gets `param=`.
+    axis of length one. `records` lists those with a few numbers a row, along a last axis of their own.
+    With `reads_param` it also gets `param=`.
     """
 
     name: str
     function: Callable[..., tuple[Array, ...]]
     per_row: tuple[int, ...] = ()
+    records: tuple[int, ...] = ()
     reads_param: bool = False
+    reads_grad: bool = True
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        return bool(self.per_row or self.records)
 
 
 IDENTITY = Rule("identity", lambda grad: (grad,))
@@ -72,7 +79,9 @@ class Step:
         rule = self.rule
         hyper = {**self.hyper, "param": param} if rule.reads_param else self.hyper
         # In a vector, every entry is a row.
-        widened = range(-1, len(state)) if rule.per_row and grad.ndim < 2 else rule.per_row
+        widened = set(rule.per_row)
+        if rule.needs_whole_rows and grad.ndim < 2:
+            widened = set(range(-1, len(state))) - set(rule.records)
         operands = [x[..., None] if i in widened else x for i, x in enumerate([grad, *state], -1)]
         results = rule.function(*operands, **hyper)
         return [x.squeeze(-1) if i in widened else x for i, x in enumerate(results, -1)]

@@ -79,12 +79,14 @@ def step_rows(
     entries = sum_duplicates(entries)
     shape = entries.values.shape[1:]
 
-    def read(table: Array, per_row: bool) -> Array:
-        row_shape = shape[:-1] if per_row else shape
+    def read(table: Array, position: int | None) -> Array:
+        row_shape = shape[:-1] if position in step.rule.per_row else shape
+        if position in step.rule.records:
+            row_shape = (*shape[:-1], table.shape[-1])
         return read_rows(table, entries.ids, entries.table_rows, row_shape)
 
-    old = [read(table, i in step.rule.per_row) for i, table in enumerate(state)]
-    update, new = step(entries.values, None if param is None else read(param, False), old)
+    old = [read(table, i) for i, table in enumerate(state)]
+    update, new = step(entries.values, None if param is None else read(param, None), old)
     written = (_scatter(s, entries, n, add=False) for s, n in zip(state, new, strict=True))
     return dataclasses.replace(entries, values=update), tuple(written)
 

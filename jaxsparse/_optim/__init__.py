@@ -4,6 +4,7 @@ from .adagrad import adagrad, scale_by_rss
 from .adam import adam, adamw, scale_by_adam
 from .apply import apply_updates
 from .clipping import clip_by_global_norm, global_norm
+from .exact_adamw import catch_up, exact_adamw
 from .ftrl import ftrl
 from .lift import chain, lift
 from .partial_rowwise_adam import partial_rowwise_adam
@@ -19,6 +20,8 @@ __all__ = [
     "apply_updates",
     "chain",
     "clip_by_global_norm",
+    "catch_up",
+    "exact_adamw",
     "ftrl",
     "global_norm",
     "lift",

@@ -12,7 +12,8 @@ from .. import _backend
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import stored
 from . import restrict
-from .mechanism import Lazy
+from .exact_adamw import ExactAdamWState
+from .mechanism import Last, Lazy
 from .restrict import Touched
 from .trees import Gradients, Tree, map_params, shape_of
 
@@ -63,7 +64,12 @@ def chain(*txs: optax.GradientTransformation) -> Lazy:
     >>> tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table))[0].to_dense().tolist()
     [0.0, -0.5]
     """
-    return Lazy(*optax.chain(*map(lift, txs)))
+    if any(isinstance(tx, Last) for tx in txs[:-1]):
+        raise ValueError(
+            "exact_adamw must come last in a chain, since what follows it would not act on the steps "
+            "that absent rows catch up. Put clipping before it, and any scaling in its learning rate."
+        )
+    return (Last if txs and isinstance(txs[-1], Last) else Lazy)(*optax.chain(*map(lift, txs)))
 
 
 def _update(
@@ -212,7 +218,12 @@ def _with_length(length: int, x: Any) -> jax.ShapeDtypeStruct:
 
 
 def _refuse_deferring(state: Any, table: str) -> None:
-    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _DEFERRING)):
+    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, (*_DEFERRING, ExactAdamWState))):
+        if isinstance(node, ExactAdamWState):
+            raise ValueError(
+                "exact_adamw cannot be lifted from inside an optax wrapper, and needs no lifting. "
+                "Use optax.chain here, with jaxsparse.lift around the stock members alone."
+            )
         if isinstance(node, _DEFERRING):
             raise ValueError(
                 f"This transformation cannot be made lazy: it defers updates ({type(node).__name__})"

@@ -21,6 +21,10 @@ class Lazy(optax.GradientTransformationExtraArgs):
     """A transformation that understands SparseRows, which `lift` therefore leaves as it is."""
 
 
+class Last(Lazy):
+    """One whose updates nothing may change, since its state assumes that they are applied."""
+
+
 def lazy(
     init: Callable[[Tree], Any], update: Callable[[Tree, Any, Tree], tuple[Tree, Any]]
 ) -> Lazy:
@@ -69,6 +73,8 @@ def step_tree(
             )
         for j, table in enumerate(tables):
             expected = row_state_shape(shape_of(grad)) if j in step.rule.per_row else None
+            if j in step.rule.records:
+                expected = (*row_state_shape(shape_of(grad)), *shape_of(table[i])[-1:])
             grads.check_shape(i, shape_of(table[i]), "state", expected)
         param = stored(weights[i]) if weights is not None and own.reads_param else None
         update, new = step_leaf(own, grad, param, tuple(table[i] for table in tables))
@@ -83,7 +89,7 @@ def step_leaf(
 ) -> tuple[Array | SparseRows, tuple[Array, ...]]:
     if not is_sparse(grad):
         return step(grad, param, state)  # type: ignore[arg-type]
-    whole_rows = step.rule.per_row and grad._sparse_ndim == grad.ndim > 1
+    whole_rows = step.rule.needs_whole_rows and grad._sparse_ndim == grad.ndim > 1
     entries = grad._unfinished(grad.ndim - 1 if whole_rows else None)
     update, state = _backend.step_rows(step, entries, param, state)
     return SparseRows._from_entries(update, grad.shape), state

@@ -6,10 +6,12 @@ from typing import Any
 from ..rule import Step
 
 VERSION = 1
-HANDLERS = ("jaxsparse_step",)
+HANDLERS = ("jaxsparse_step", "jaxsparse_step_borrowed")
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 _ADAM = ("b1", "b2", "eps", "eps_root")
+_CLOCK = ("eps", "clock", "period")
+SCALARS = 14
 # Every rule that has a kernel, in the order of RuleId, with the order of its hyperparameters.
 TWINS = {
     "identity": (),
@@ -24,6 +26,8 @@ TWINS = {
     "rowwise_adagrad": ("eps",),
     "partial_rowwise_adam": ("b1", "b2", "eps", "corrections"),
     "ftrl": ("rate", "l1", "l2", "beta"),
+    "catch_up": _CLOCK,
+    "exact_adamw": (*_CLOCK, "b1", "b2", "corrections", "rate", "weight_decay"),
 }
 RULE_IDS = {name: number for number, name in enumerate(TWINS)}
 
@@ -37,6 +41,7 @@ class Flag(enum.IntEnum):
     ADD_TO_PARAM = 32
     ASSIGN_PARAM = 64
     STOCHASTIC = 128
+    RULE_READS_PARAM = 256
 
 
 def flags_of(step: Step) -> int:
@@ -44,6 +49,7 @@ def flags_of(step: Step) -> int:
         step.negate * Flag.NEGATE
         | (step.l2 is not None) * Flag.L2
         | (step.decay is not None) * Flag.DECAY
+        | step.rule.reads_param * Flag.RULE_READS_PARAM
     )
 
 

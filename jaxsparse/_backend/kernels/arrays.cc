@@ -30,26 +30,25 @@ Matrix MatrixOf(const ffi::AnyBuffer& buffer, int64_t rows) {
   return {buffer.untyped_data(), TypeOf(buffer.element_type()), width};
 }
 
-template <class T>
 Scalars ScalarsOf(const ffi::AnyBuffer& buffer) {
-  const T* values = buffer.typed_data<T>();
-  Scalars scalars{values[0], values[1], values[2]};
-  std::copy(values + 3, values + buffer.element_count(), scalars.rule.begin());
-  return scalars;
+  const size_t count = buffer.element_count();
+  return buffer.element_type() == ffi::F64 ? jaxsparse::ScalarsOf(buffer.typed_data<double>(), count)
+                                           : jaxsparse::ScalarsOf(buffer.typed_data<float>(), count);
 }
 
 // `tables` are the parameter, if any, and then the state. Those that are written come last, and
 // are aliased to the results after `rows` and `update`, so writing the operand writes the result.
 ffi::Error StepArrays(ffi::ThreadPool threads, int32_t rule, int32_t flags, int64_t table_rows,
-                      int64_t last_axis, bool has_param, ffi::AnyBuffer scalars,
+                      int64_t last_axis, bool has_param, ffi::AnyBuffer scalars, ffi::AnyBuffer history,
                       ffi::Buffer<ffi::U32> seed, ffi::Buffer<ffi::S32> ids, ffi::AnyBuffer grad,
                       ffi::RemainingArgs tables, ffi::ResultBuffer<ffi::S32> rows,
                       ffi::Result<ffi::AnyBuffer> update, ffi::RemainingRets written) {
   Job job;
   job.rule = static_cast<RuleId>(rule), job.flags = flags;
   job.arithmetic = TypeOf(scalars.element_type());
-  job.scalars =
-      job.arithmetic == Type::kF64 ? ScalarsOf<double>(scalars) : ScalarsOf<float>(scalars);
+  job.scalars = ScalarsOf(scalars);
+  job.scalars.history_rows = history.dimensions()[0];
+  job.scalars.history = MatrixOf(history, job.scalars.history_rows);
   job.seed = {seed.typed_data()[0], seed.typed_data()[1]};
   job.table_rows = table_rows, job.last_axis = last_axis;
   job.ids = ids.typed_data(), job.id_count = ids.element_count();
@@ -66,6 +65,7 @@ ffi::Error StepArrays(ffi::ThreadPool threads, int32_t rule, int32_t flags, int6
     }
     (has_param && i == 0 ? job.param : job.state[i - has_param]) = MatrixOf(table, table_rows);
   }
+  if (!job.grad.data) job.grad = {nullptr, job.arithmetic, job.param.width};
   Run({job}, Borrow(threads));
   return ffi::Error::Success();
 }
@@ -83,6 +83,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_step, jaxsparse::StepArrays,
                                   .Attr<int64_t>("table_rows")
                                   .Attr<int64_t>("last_axis")
                                   .Attr<bool>("has_param")
+.Arg<xla::ffi::AnyBuffer>()
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .Arg<xla::ffi::Buffer<xla::ffi::U32>>()
                                   .Arg<xla::ffi::Buffer<xla::ffi::S32>>()

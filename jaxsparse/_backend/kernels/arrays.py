@@ -19,7 +19,7 @@ def can_step(step: Step, entries: Entries, param: Array | None, state: tuple[Arr
         step.rule.name in TWINS
         and dtype in (jnp.float32, jnp.float64)
         and entries.values.size > 0
-        and all(jnp.ndim(x) == 0 for x in jax.tree.leaves(step))
+        and all(jnp.ndim(x) == 0 for x in scalars_of(step))
         and all(x.dtype == dtype or is_half(x.dtype) for x in convertible)
         and all(x.dtype in (dtype, jnp.int32) for x in state[1:])
     )
@@ -62,9 +62,10 @@ def _call(
 
     operands = [
         jnp.stack([jnp.asarray(x, dtype) for x in scalars_of(step)]),
+        jnp.asarray(step.hyper.get("history", np.zeros(0, dtype)), dtype),
         np.zeros(2, np.uint32) if seed is None else seed,
         entries.ids,
-        entries.values,
+        entries.values if step.rule.reads_grad else np.zeros(0, dtype),
         *tables,
     ]
     first_written = len(operands) - len(written)

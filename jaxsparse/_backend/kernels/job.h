@@ -1,6 +1,7 @@
 // What a kernel is asked to do to one table. The enums' values are shared with _protocol.py.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -21,6 +22,8 @@ enum class RuleId : int32_t {
   kRowwiseAdagrad,
   kPartialRowwiseAdam,
   kFtrl,
+  kCatchUp,
+  kExactAdamW,
 };
 
 enum Flag : int32_t {
@@ -32,6 +35,7 @@ enum Flag : int32_t {
   kAddToParam = 32,   // The update is added to the parameter.
   kAssignParam = 64,  // The update replaces the parameter's row.
   kStochastic = 128,  // A half-precision parameter is rounded stochastically.
+  kRuleReadsParam = 256,
 };
 
 constexpr int64_t SizeOf(Type type) {
@@ -53,12 +57,22 @@ struct Matrix {
 };
 
 constexpr int kMaxStates = 3;
-constexpr int kMaxRuleScalars = 9;
+constexpr int kMaxRuleScalars = 11;
 
 struct Scalars {
   double scale = 1, decay = 0, l2 = 0;
   std::array<double, kMaxRuleScalars> rule = {};
+  Matrix history;  // What the exact rules look up; see lag.py.
+  int64_t history_rows = 0;
 };
+
+template <class T>
+Scalars ScalarsOf(const T* values, size_t count) {
+  Scalars scalars;
+  scalars.scale = values[0], scalars.decay = values[1], scalars.l2 = values[2];
+  std::copy(values + 3, values + count, scalars.rule.begin());
+  return scalars;
+}
 
 struct Job {
   RuleId rule = RuleId::kIdentity;
@@ -71,7 +85,7 @@ struct Job {
   int64_t last_axis = 1;  // State of one number a row has one for this many columns.
   const int32_t* ids = nullptr;
   int64_t id_count = 0;
-  Matrix grad, param;
+  Matrix grad, param;  // The gradient has a width even if the rule reads none.
   std::array<Matrix, kMaxStates> state;
 
   // Optional outputs, with `slots` rows each.

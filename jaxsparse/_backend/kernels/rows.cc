@@ -53,7 +53,7 @@ template <class T, class Rule>
 void ApplyRule(const Job& job, const Block& block, const Operands<T>& operands) {
   const Rule rule(job.scalars);
   const Operands<T> o = operands;
-  const Matrix first = job.state[0], second = job.state[1], count = job.state[2];
+  const Matrix first = job.state[0], second = job.state[1], third = job.state[2];
   const int64_t width = job.grad.width, size = Rule::kRowwise ? job.last_axis : width;
   const auto step = [&](int64_t i, int64_t row) {
     Row<T> r{size,
@@ -61,18 +61,19 @@ void ApplyRule(const Job& job, const Block& block, const Operands<T>& operands) 
              o.param + i * width,
              o.first ? o.first + i * first.width : RowOf(first, row, Full<T>{}),
              RowOf(second, row, Full<T>{}),
-             RowOf(count, row, Full<int32_t>{}),
+             third.Row(row),
              o.update + i * width};
     rule(r);
     for (int64_t done = size; Rule::kRowwise && done < width; done += size) {
-      r.grad += size, r.update += size;
+      r.grad += size, r.param += size, r.update += size;
       r.first += first.width == width ? size : 1;
       if (r.second) r.second += second.width == width ? size : 1;
-      if (r.count) ++r.count;
+      r.third = static_cast<char*>(r.third) + third.row_bytes / (width / size);
       rule(r);
     }
   };
-  block.ForEachRow(step, first, second);
+  Rule::kRowwise ? block.ForEachRow(step, first, second, third)
+ : block.ForEachRow(step, first, second);
 }
 
 // Takes each block through a few tight loops. A single loop that did everything would be too long
@@ -109,7 +110,7 @@ class Stepper {
     const Matrix& first = job_.state[0];
     T* update = job_.update.data ? RowOf(job_.update, chunk_.first_slot + begin, Full<T>{}) : sums_;
     const T* values = Gradient(begin, begin + block.size, update);
-    if (job_.Has(kL2 | kDecay) || job_.rule == RuleId::kFtrl) Read(job_.param, block, params_);
+    if (job_.Has(kL2 | kDecay | kRuleReadsParam)) Read(job_.param, block, params_);
     if (job_.Has(kNegate | kL2)) values = Adjust(values, update, size);
     if (job_.rule != RuleId::kIdentity || job_.scalars.scale != 1 || job_.Has(kDecay) ||
         (job_.update.data && values != update)) {
@@ -127,6 +128,7 @@ class Stepper {
   const T* Gradient(int64_t begin, int64_t end, T* sums) const {
     const Matrix grad = job_.grad;
     const uint32_t *starts = chunk_.groups.starts, *order = chunk_.groups.order;
+    if (!grad.data) return sums;  // Only for a rule that reads none.
     if (!starts && !IsHalf(grad)) return RowOf(grad, chunk_.groups.first_entry + begin, Full<T>{});
     const int64_t width = width_, ahead = ahead_;
     ForEach((end - begin) * width, [=](int64_t j) { sums[j] = 0; });
@@ -255,6 +257,10 @@ void StepWithArithmetic(const Chunk& chunk) {
       return StepWithRule<T, PartialRowwiseAdam<T>>(chunk);
     case RuleId::kFtrl:
       return StepWithRule<T, Ftrl<T>>(chunk);
+    case RuleId::kCatchUp:
+      return StepWithRule<T, CatchUp<T>>(chunk);
+    case RuleId::kExactAdamW:
+      return StepWithRule<T, ExactAdamW<T>>(chunk);
   }
 }
 

@@ -20,7 +20,7 @@ struct Row {
   const T* param;
   T* first;
   T* second;
-  int32_t* count;
+  void* third;  // A count or a record for the row.
   T* update;
 };
 
@@ -112,8 +112,9 @@ struct PerRowAdam : Rowwise {
 
   explicit PerRowAdam(const Scalars& s) : adam(s) {}
   void operator()(Row<T> r) const {
-    *r.count += *r.count < std::numeric_limits<int32_t>::max();
-    const T count = static_cast<T>(*r.count), power = std::pow(adam.b1.keep, count);
+    int32_t& touches = *static_cast<int32_t*>(r.third);
+    touches += touches < std::numeric_limits<int32_t>::max();
+    const T count = static_cast<T>(touches), power = std::pow(adam.b1.keep, count);
     Adam<T, kNesterov> own = adam;
     own.Correct(1 - power, 1 - std::pow(adam.b2.keep, count), 1 - power * adam.b1.keep);
     own(r);
@@ -180,6 +181,76 @@ struct Ftrl : Entrywise {
       const T clipped = z < -l1 ? -l1 : z > l1 ? l1 : z;
       const T change = (clipped - z) / curvature - w;
       r.update[i] = curvature == 0 ? 0 : change;
+    });
+  }
+};
+
+// Applies the steps that a row has missed. Its scalars are eps, the clock and the clock's period.
+template <class T>
+struct CatchUp : Rowwise {
+  enum Field { kShrink, kPull, kWeight, kKeep1, kKeep2, kAnchor };
+
+  T eps, clock, period;
+  const T* history;
+  T last_anchor;
+
+  explicit CatchUp(const Scalars& s)
+      : eps(s.rule[0]),
+        clock(s.rule[1]),
+        period(s.rule[2]),
+        history(reinterpret_cast<const T*>(s.history.data)),
+        last_anchor(s.history_rows - 1) {}
+
+  bool Decays(const Row<T>& r) const { return static_cast<T*>(r.third)[kAnchor] < period; }
+
+  // Calls then(i, change of the weight, mu, nu) for each entry.
+  template <class F>
+  void Run(const Row<T>& r, const F& then) const {
+    T* a = static_cast<T*>(r.third);
+    const T anchor = a[kAnchor] > 0 ? std::min(a[kAnchor], last_anchor) : 0;
+    const T* b = history + static_cast<int64_t>(anchor) * kAnchor;
+    const T gain = a[kKeep1] / std::sqrt(a[kKeep2] + std::numeric_limits<float>::min());
+    const T shrink = a[kShrink] + b[kShrink] + a[kShrink] * b[kShrink];
+    const T pull = a[kPull] + (a[kPull] * b[kShrink] + gain * b[kPull]);
+    const T weight = a[kWeight] + (a[kWeight] * b[kShrink] + a[kKeep1] * b[kWeight]);
+    const T keep1 = a[kKeep1] * b[kKeep1], keep2 = a[kKeep2] * b[kKeep2];
+    const T floor = eps * (pull / (weight == 0 ? 1 : weight));
+    const T now = Decays(r) ? clock : clock + period;
+    a[kShrink] = a[kPull] = a[kWeight] = 0, a[kKeep1] = a[kKeep2] = 1, a[kAnchor] = now;
+    ForEach(r.size, [&](int64_t i) {
+      const T mu = r.first[i], nu = r.second[i], root = std::sqrt(nu) + floor;
+      then(i, shrink * r.param[i] - pull * mu / (root == 0 ? 1 : root), keep1 * mu, keep2 * nu);
+    });
+  }
+
+  void operator()(Row<T> r) const {
+    Run(r, [&](int64_t i, T change, T mu, T nu) {
+      r.update[i] = change, r.first[i] = mu, r.second[i] = nu;
+    });
+  }
+};
+
+template <class T>
+struct ExactAdamW : Rowwise {
+  CatchUp<T> catch_up;
+  Decay<T> b1, b2;
+  T over_c1, over_c2, rate, weight_decay;
+
+  explicit ExactAdamW(const Scalars& s)
+      : catch_up(s),
+        b1(s, 3),
+        b2(s, 5),
+        over_c1(1 / s.rule[7]),
+        over_c2(1 / s.rule[8]),
+        rate(s.rule[9]),
+        weight_decay(s.rule[10]) {}
+  void operator()(Row<T> r) const {
+    const T decay = catch_up.Decays(r) ? weight_decay : 0;
+    catch_up.Run(r, [&](int64_t i, T change, T old_mu, T old_nu) {
+      const T g = r.grad[i];
+      const T mu = r.first[i] = b1.Blend(old_mu, g), nu = r.second[i] = b2.Blend(old_nu, g * g);
+      const T direction = mu * over_c1 / (std::sqrt(nu * over_c2) + catch_up.eps);
+      r.update[i] = change - rate * (direction + decay * (r.param[i] + change));
     });
   }
 };

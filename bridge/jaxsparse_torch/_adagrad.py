@@ -1,0 +1,142 @@
+"""Adagrad, with an accumulator for each entry or for each row."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.optim.adagrad import adagrad as torch_adagrad
+from torch.optim.optimizer import ParamsT
+
+from jaxsparse._backend import Step
+from jaxsparse._optim.adagrad import ADAGRAD_EPS_OUTSIDE
+from jaxsparse._optim.rowwise_adagrad import ROWWISE_ADAGRAD
+
+from ._base import Group, State, options
+from ._gradients import Rows, weights_of
+from ._named import NamedOptimizer, Table, dense_counts, nonzero, real_rows
+
+
+class _Accumulating(NamedOptimizer):
+    _RULE = ADAGRAD_EPS_OUTSIDE
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Also makes the group's state, which torch's Adagrad has from the start."""
+        super().add_param_group(param_group)
+        for param in param_group["params"]:
+            self.state[param] = self._complete_state(param_group, weights_of(param), {}, 0)
+
+    def share_memory(self) -> None:
+        """Moves the accumulators to shared memory."""
+        for state in self.state.values():
+            state["sum"].share_memory_()
+
+    def _tables(self, group: Group) -> Sequence[Table]:
+        return (Table("sum", group["initial_accumulator_value"], bool(self._RULE.per_row)),)
+
+    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+        return Step(
+            self._RULE,
+            {"eps": float(group["eps"])},
+            scale=-float(group["lr"]) / (1 + (count - 1) * float(group.get("lr_decay", 0))),
+            l2=nonzero(group["weight_decay"]),
+            negate=bool(group["maximize"]),
+        )
+
+
+class Adagrad(_Accumulating):
+    """A drop-in for `torch.optim.Adagrad`: its arguments, numbers and state.
+
+        a += g²        w −= lr / (1 + (t − 1)·lr_decay) · g / (√a + eps)
+
+    Unlike torch's, it takes `weight_decay` with sparse gradients, on touched rows; honours a group's
+    `initial_accumulator_value`; and takes half precision, sparse parameters and `MaskedTensor`s.
+
+    Args:
+        stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+
+    >>> table = torch.nn.Embedding(9, 4, sparse=True)
+    >>> jaxsparse_torch.Adagrad(table.parameters()).state[table.weight]["sum"].shape
+    torch.Size([9, 4])
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        defaults = options(
+            stochastic_rounding,
+            lr=lr,
+            lr_decay=lr_decay,
+            eps=eps,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+            fused=fused,
+        )
+        super().__init__(params, defaults)
+
+    def _dense_steps(
+        self, group: Group, weights: list[Tensor], grads: list[Tensor], states: list[State]
+    ) -> None:
+        names = "lr_decay eps weight_decay maximize foreach fused"
+        torch_adagrad(
+            weights,
+            grads,
+            [state["sum"] for state in states],
+            dense_counts(group, weights, states),
+            has_complex=any(own.is_complex() for own in weights),
+            lr=float(group["lr"]),
+            **{name: group[name] for name in names.split()},
+        )
+
+
+class RowWiseAdagrad(_Accumulating):
+    """FBGEMM's row-wise Adagrad, whose `state["sum"]` is one number a row.
+
+        g += weight_decay·w        a += mean(g²)        w −= lr · g / (√a + eps)
+
+    The mean is over the last axis; in a vector every entry is a row. A dense gradient touches every
+    row. The arguments are those of `Adagrad`.
+
+    >>> table = torch.nn.Embedding(9, 4, sparse=True)
+    >>> jaxsparse_torch.RowWiseAdagrad(table.parameters()).state[table.weight]["sum"].shape
+    torch.Size([9])
+    """
+
+    _RULE = ROWWISE_ADAGRAD
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        *,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        defaults = options(
+            stochastic_rounding,
+            lr=lr,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            weight_decay=weight_decay,
+            maximize=maximize,
+        )
+        super().__init__(params, defaults)
+
+    def _as_stepped(self, group: Group, grad: Tensor | Rows) -> Rows:
+        return real_rows(grad, "RowWiseAdagrad")

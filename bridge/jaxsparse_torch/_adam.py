@@ -1,0 +1,229 @@
+"""SparseAdam, Adam and AdamW."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim.adam import adam as torch_adam
+from torch.optim.optimizer import ParamsT
+
+from jaxsparse._backend import Step
+from jaxsparse._optim.adam import ADAM, AMSGRAD, bias_corrections
+from jaxsparse._optim.averages import Decay
+
+from ._base import Group, State, options
+from ._gradients import Rows
+from ._named import NamedOptimizer, Table, dense_counts, nonzero
+
+MOMENTS = (Table("exp_avg"), Table("exp_avg_sq"))
+
+
+def adam_hyper(group: Group, count: int) -> dict[str, Any]:
+    b1, b2 = (Decay.of(float(beta), "betas") for beta in group["betas"])
+    corrections = bias_corrections(b1, b2, count)
+    return {
+        "b1": b1,
+        "b2": b2,
+        "eps": float(group["eps"]),
+        "eps_root": 0.0,
+        "corrections": corrections,
+    }
+
+
+class SparseAdam(NamedOptimizer):
+    """A drop-in for `torch.optim.SparseAdam`: its arguments, numbers and state.
+
+        w −= lr · √(1 − β2^t) / (1 − β1^t) · m / (√v + eps)
+
+    Repeated rows are summed first, and untouched rows keep every bit. Unlike torch's, it takes
+    `lr=0`, half precision, sparse parameters and `MaskedTensor` gradients.
+
+    Args:
+        stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+
+    >>> table = torch.nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=True)
+    >>> optimizer = jaxsparse_torch.SparseAdam(table.parameters(), lr=0.5)
+    >>> table(torch.tensor([1])).sum().backward()
+    >>> optimizer.step()
+    >>> table.weight.detach().flatten()
+    tensor([ 0.0000, -0.5000])
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        *,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        super().__init__(
+            params, options(stochastic_rounding, lr=lr, betas=betas, eps=eps, maximize=maximize)
+        )
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if group["eps"] == 0:
+            raise ValueError("Invalid eps: 0. It must be above 0.")
+        if group.get("weight_decay"):
+            warnings.warn(
+                "SparseAdam ignores weight_decay, as torch's does. To decay the touched rows, use "
+                "jaxsparse_torch.AdamW.",
+                stacklevel=2,
+            )
+
+    def _tables(self, group: Group) -> Sequence[Table]:
+        return MOMENTS
+
+    def _first_count(self, group: Group, weights: Tensor) -> int:
+        return 0
+
+    def _as_stepped(self, group: Group, grad: Tensor | Rows) -> Rows | None:
+        if isinstance(grad, Rows):
+            return grad
+        if group["lr"] == 0 and not grad.any():
+            return None  # This is how torch.distributed.checkpoint asks for the state to be made.
+        raise RuntimeError(
+            f"SparseAdam does not support dense gradients, and got one of shape {tuple(grad.shape)}. "
+            "Use jaxsparse_torch.Adam, which takes both kinds, or build the layer with sparse=True."
+        )
+
+    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+        hyper = adam_hyper(group, count)
+        hyper["eps"] /= math.sqrt(hyper["corrections"][1])
+        return Step(ADAM, hyper, scale=-float(group["lr"]), negate=bool(group["maximize"]))
+
+
+class Adam(NamedOptimizer):
+    """`torch.optim.Adam` for models that mix sparse and dense gradients.
+
+    A dense gradient gets torch's step. A sparse one gets the same formula, weight decay included,
+    on its touched rows; the others keep every bit. A parameter may have either kind at any step.
+    `foreach` and `fused` apply to the dense steps.
+
+    Args:
+        stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+
+    >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4, sparse=True), torch.nn.Linear(4, 1))
+    >>> optimizer = jaxsparse_torch.Adam(model.parameters())
+    >>> model(torch.tensor([1])).sum().backward()
+    >>> optimizer.step()
+    >>> len(optimizer.state)
+    3
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        defaults = options(
+            stochastic_rounding,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, defaults)
+
+    def _tables(self, group: Group) -> Sequence[Table]:
+        return (*MOMENTS, Table("max_exp_avg_sq")) if group["amsgrad"] else MOMENTS
+
+    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+        decay, decoupled = nonzero(group["weight_decay"]), group["decoupled_weight_decay"]
+        return Step(
+            AMSGRAD if group["amsgrad"] else ADAM,
+            adam_hyper(group, count),
+            scale=-float(group["lr"]),
+            decay=decay if decoupled else None,
+            l2=None if decoupled else decay,
+            negate=bool(group["maximize"]),
+        )
+
+    def _dense_steps(
+        self, group: Group, weights: list[Tensor], grads: list[Tensor], states: list[State]
+    ) -> None:
+        names = "eps weight_decay amsgrad maximize foreach fused decoupled_weight_decay"
+        torch_adam(
+            weights,
+            grads,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states if group["amsgrad"]],
+            dense_counts(group, weights, states),
+            has_complex=any(own.is_complex() for own in weights),
+            lr=float(group["lr"]),
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            **{name: group[name] for name in names.split()},
+        )
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW` for models that mix sparse and dense gradients: `Adam` with decoupled decay.
+
+    Only touched rows decay. `ExactAdamW` gives the result of a dense AdamW instead.
+
+    >>> jaxsparse_torch.AdamW(torch.nn.Embedding(9, 4, sparse=True).parameters()).defaults["weight_decay"]
+    0.01
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            stochastic_rounding=stochastic_rounding,
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True  # Even if the checkpoint is Adam's.

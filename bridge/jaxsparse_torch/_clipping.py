@@ -1,0 +1,115 @@
+"""Clipping for sparse and dense gradients together."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.masked import MaskedTensor
+
+from ._gradients import Rows, arithmetic_dtype, gradient_of, plain, weights_of
+from ._stepping import coalesced
+
+
+@torch.no_grad()
+def get_total_norm(
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """The norm of the tensors' dense equivalents, as one vector, in at least float32.
+
+    Repeated rows are summed first. The arguments are those of `torch.nn.utils.get_total_norm`.
+
+    >>> jaxsparse_torch.get_total_norm([torch.tensor([0.0, 3.0]).to_sparse(), torch.tensor([4.0])])
+    tensor(5.)
+    """
+    values = [_summed(plain(tensor), tensor.shape) for tensor in _listed(tensors)]
+    return _total_norm(values, float(norm_type), error_if_nonfinite, foreach)
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales gradients so that their total norm is at most `max_norm`, and returns the norm before.
+
+    The arguments are those of `torch.nn.utils.clip_grad_norm_`. A sparse `.grad` is replaced, not
+    changed, since two layers' gradients can share their values.
+
+    >>> table = torch.nn.Embedding(9, 4, sparse=True)
+    >>> table(torch.full((100,), 3)).sum().backward()
+    >>> jaxsparse_torch.clip_grad_norm_(table.parameters(), 1.0)
+    tensor(200.)
+    """
+    params = _with_gradients(parameters)
+    values = [_summed(gradient_of(param), weights_of(param).shape) for param in params]
+    norm = _total_norm(values, float(norm_type), error_if_nonfinite, foreach)
+    factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
+    for param in params:
+        _change(param, lambda values: values.mul_(factor.to(values.device)), summed=False)
+    return norm
+
+
+@torch.no_grad()
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    """Clamps gradients to ±`clip_value`, after summing repeated rows.
+
+    The arguments are those of `torch.nn.utils.clip_grad_value_`.
+
+    >>> table = torch.nn.Embedding(2, 1, sparse=True)
+    >>> table(torch.full((100,), 1)).sum().backward()
+    >>> jaxsparse_torch.clip_grad_value_(table.parameters(), 0.5)
+    >>> table.weight.grad.to_dense().flatten()
+    tensor([0.0000, 0.5000])
+    """
+    limit = float(clip_value)
+    for param in _with_gradients(parameters):
+        _change(param, lambda values: values.clamp_(-limit, limit), summed=True)
+
+
+def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [param for param in _listed(parameters) if param.grad is not None]
+
+
+def _summed(grad: Tensor | Rows, shape: torch.Size) -> list[Tensor]:
+    """Tensors that hold the dense equivalent's entries, with one zero for all the absent ones."""
+    if not isinstance(grad, Rows):
+        return [grad.to(arithmetic_dtype(grad.dtype))]
+    values = coalesced(grad, shape or (1,)).values
+    return [values, values.new_zeros(1)] if values.numel() < shape.numel() else [values]
+
+
+def _total_norm(
+    values: list[list[Tensor]], norm_type: float, error_if_nonfinite: bool, foreach: bool | None
+) -> Tensor:
+    parts = [part for own in values for part in own if part.numel()]
+    return torch.nn.utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)
+
+
+def _change(param: Tensor, in_place: Callable[[Tensor], Tensor], *, summed: bool) -> None:
+    grad = param.grad
+    assert grad is not None
+    if isinstance(grad, MaskedTensor):
+        in_place(weights_of(grad))
+    elif grad.layout == torch.strided:
+        if 0 in grad.stride():
+            grad = param.grad = grad.contiguous()
+        in_place(grad)
+    elif grad.layout != torch.sparse_coo:
+        in_place(grad.values())
+    else:
+        rows = Rows(grad._indices(), grad._values())
+        indices, values = coalesced(rows, grad.shape) if summed else rows
+        values = in_place(values.clone()).to(grad.dtype)
+        param.grad = Rows(indices, values).to_coo(grad.shape, summed or grad.is_coalesced())

@@ -1,0 +1,101 @@
+"""Tensors to JAX arrays and back, over DLPack."""
+
+import math
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from jaxsparse import SparseRows, is_sparse
+from jaxsparse._backend import Entries
+
+from . import _runtime
+from ._gradients import Rows, plain
+
+
+def to_jax(tensor: Tensor) -> jax.Array | SparseRows:
+    """A dense tensor as a JAX array, and a sparse one as `SparseRows`.
+
+    A contiguous, aligned dense tensor shares its memory with the array, so leave it unchanged while
+    the array is in use. float64 is refused unless `jax_enable_x64` is on, and so are integers that
+    32 bits cannot hold. An id outside a sparse tensor raises `IndexError`.
+
+    >>> jaxsparse_torch.to_jax(torch.eye(3).to_sparse(1))
+    SparseRows(shape=(3, 3), slots=3, dtype=float32)
+    """
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"to_jax takes a tensor, not a {type(tensor).__name__}. Use jax.tree.map.")
+    if not jax.config.read("jax_enable_x64"):
+        _check_narrowing(tensor)
+    value = plain(tensor)
+    if not isinstance(value, Rows):
+        return array(value)
+    values = (
+        value.values
+        if value.values.is_floating_point() or value.values.is_complex()
+        else value.values.float()
+    )
+    entries = to_entries(Rows(value.indices, values), tensor.shape)
+    return jax.block_until_ready(SparseRows._from_entries(entries, tuple(tensor.shape)))
+
+
+def to_torch(value: jax.Array | SparseRows) -> Tensor:
+    """A JAX array as a tensor that shares its memory, and `SparseRows` as a coalesced COO tensor.
+
+    >>> jaxsparse_torch.to_torch(jaxsparse.SparseRows([1, 1, -1], [1.0, 2.0, 9.0], (3,))).to_dense()
+    tensor([0., 3., 0.])
+    """
+    if is_sparse(value):
+        rows = from_entries(value._entries(), value.shape)
+        return Rows(rows.indices, rows.values.clone()).to_coo(value.shape, coalesced=True)
+    if not isinstance(value, jax.Array):
+        raise TypeError(f"to_torch takes a JAX array or SparseRows, not a {type(value).__name__}.")
+    return torch.from_dlpack(value.block_until_ready())
+
+
+def array(tensor: Tensor) -> jax.Array:
+    _runtime.enter(tensor.device)
+    return jax.dlpack.from_dlpack(tensor.detach().resolve_conj().resolve_neg().contiguous())
+
+
+def capacity(nnz: int) -> int:
+    """One of a few sizes, since each new one compiles."""
+    return max(64, 1 << (nnz - 1).bit_length())
+
+
+def to_entries(rows: Rows, shape: Any, size: int | None = None) -> Entries:
+    """Checked entries, padded to `size`."""
+    ids, values = rows.flat_ids(shape), rows.values
+    if size is not None:
+        ids, values = padded(ids, size, -1), padded(values, size, 0)
+    return Entries(array(ids), array(values), math.prod(shape[: len(rows.indices)]), summed=False)
+
+
+def from_entries(entries: Entries, shape: Any) -> Rows:
+    """Summed entries without their padding. The values share JAX's memory."""
+    ids, values = (torch.from_dlpack(x.block_until_ready()) for x in (entries.ids, entries.values))
+    count = int((ids < entries.table_rows).sum())
+    ids, columns = ids[:count].long(), []
+    for size in reversed(shape[1 : len(shape) - values.dim() + 1]):
+        columns.append(ids % size)
+        ids = ids // size
+    return Rows(torch.stack([ids, *reversed(columns)]), values[:count])
+
+
+def padded(tensor: Tensor, size: int, filler: int) -> Tensor:
+    result = tensor.new_empty((size, *tensor.shape[1:]))
+    result[: len(tensor)], result[len(tensor) :] = tensor.detach(), filler
+    return result
+
+
+def _check_narrowing(tensor: Tensor) -> None:
+    fix = 'Call jax.config.update("jax_enable_x64", True), or cast the tensor.'
+    if tensor.dtype in (torch.float64, torch.complex128, torch.uint64):
+        raise TypeError(f"JAX would silently narrow {tensor.dtype} to half its bits. {fix}")
+    if (
+        tensor.dtype == torch.int64
+        and tensor.layout == torch.strided
+        and (tensor.int() != tensor).any()
+    ):
+        raise OverflowError(f"JAX would silently wrap {int(tensor.abs().max())} to 32 bits. {fix}")

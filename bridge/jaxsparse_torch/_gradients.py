@@ -1,0 +1,149 @@
+"""Every kind of parameter and gradient, reduced to a strided tensor and its dense or sparse gradient."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.masked import MaskedTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jaxsparse._rows.indices import count_rows
+
+_guarded = WeakIdKeyDictionary()
+
+
+class Rows(NamedTuple):
+    """A sparse gradient. Its indices may repeat, and have not been checked."""
+
+    indices: Tensor  # int64, [k, nnz]
+    values: Tensor
+
+    @classmethod
+    def of_dense(cls, dense: Tensor) -> "Rows":
+        dense = torch.atleast_1d(dense)
+        return cls(torch.arange(len(dense), device=dense.device)[None], dense)
+
+    def check(self, shape: torch.Size) -> None:
+        sizes = self.indices.new_tensor(shape[: len(self.indices)])[:, None]
+        outside = (self.indices < 0) | (self.indices >= sizes)
+        if outside.any():
+            axis, place = outside.nonzero()[0].tolist()
+            raise IndexError(
+                f"A sparse gradient has id {int(self.indices[axis, place])}, but dimension {axis} of "
+                f"its {tuple(shape)} table has {shape[axis]} rows. Use ids from 0 to "
+                f"{shape[axis] - 1}; torch has no padding id."
+            )
+
+    def flat_ids(self, shape: torch.Size) -> Tensor:
+        """Checked row numbers, in int32."""
+        count_rows(shape[: len(self.indices)])
+        self.check(shape)
+        return _ravel(self.indices, shape).int()
+
+    def to_coo(self, shape: Any, coalesced: bool = False) -> Tensor:
+        return torch.sparse_coo_tensor(*self, shape, is_coalesced=coalesced, check_invariants=False)
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def weights_of(param: Tensor) -> Tensor:
+    """What is trained, in the parameter's own memory."""
+    if isinstance(param, MaskedTensor):
+        param = param._masked_data
+    if param.layout == torch.strided:
+        return param
+    if param.layout == torch.sparse_coo:
+        return param.detach()._values()
+    if param.layout == torch.sparse_csr and param.dim() == 2 + param.dense_dim():
+        return param.detach().values()
+    raise TypeError(
+        f"A {param.dim()}-D {param.layout} parameter cannot be trained. Convert it with to_sparse_coo()."
+    )
+
+
+def gradient_of(param: Tensor) -> Tensor | Rows:
+    """The gradient of `weights_of(param)`. That of a sparse parameter is always Rows."""
+    assert param.grad is not None
+    grad = plain(param.grad)
+    if param.layout == torch.strided:
+        return grad
+    return Rows.of_dense(_at_pattern(param, grad))
+
+
+def plain(grad: Tensor) -> Tensor | Rows:
+    if isinstance(grad, MaskedTensor):
+        data, mask = grad.get_data().detach(), grad.get_mask()
+        data, mask = torch.atleast_1d(data.to_dense(), mask.to_dense())
+        return Rows(mask.nonzero().T, data[mask])
+    if grad.layout == torch.strided:
+        return grad
+    grad = grad if grad.layout == torch.sparse_coo else grad.to_sparse_coo()
+    rows = Rows(grad._indices(), grad._values())
+    return rows if len(rows.indices) else rows.values.sum(0)
+
+
+def guard_ids(param: Tensor) -> None:
+    """A sparse gradient can share the memory of the batch's ids, which the caller may refill."""
+    if param.layout != torch.strided or isinstance(param, MaskedTensor) or param in _guarded:
+        return
+    if (
+        not param.is_leaf
+        or not (param.is_floating_point() or param.is_complex())
+        or param.is_inference()
+    ):
+        return
+    frozen = not param.requires_grad
+    param.requires_grad_(True)  # A hook can be added only so, and stays for when it is thawed.
+    param.register_post_accumulate_grad_hook(_own_ids)
+    param.requires_grad_(not frozen)
+    _guarded[param] = True
+
+
+def _own_ids(param: Tensor) -> None:
+    grad = param.grad
+    if grad is not None and grad.layout == torch.sparse_coo and not grad.requires_grad:
+        rows = Rows(grad._indices().clone(), grad._values())
+        param.grad = rows.to_coo(grad.shape, grad.is_coalesced())
+
+
+def _at_pattern(param: Tensor, grad: Tensor | Rows) -> Tensor:
+    pattern = _pattern(param)
+    if isinstance(grad, Rows) and len(grad.indices) != len(pattern):
+        grad.check(param.shape)
+        grad = grad.to_coo(param.shape).to_dense()
+    if not isinstance(grad, Rows):
+        return grad[tuple(pattern)]
+    grad.check(param.shape)
+    keys, order = _ravel(pattern, param.shape).sort()
+    values = grad.values.to(arithmetic_dtype(grad.values.dtype))
+    sums = values.new_zeros((len(keys), *values.shape[1:]))
+    if len(keys):
+        wanted = _ravel(grad.indices, param.shape)
+        places = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
+        found = keys[places] == wanted
+        sums.index_add_(0, order[places[found]], values[found])
+    return sums
+
+
+def _pattern(param: Tensor) -> Tensor:
+    if param.layout == torch.sparse_csr:
+        param = param.detach()
+        rows = torch.repeat_interleave(param.crow_indices().diff().long())
+        return torch.stack([rows, param.col_indices().long()])
+    if not param.is_coalesced():
+        merged = param.detach().coalesce()
+        if merged._nnz() < param._nnz():  # Each copy of an entry would take the whole step.
+            with torch.no_grad():
+                param.copy_(merged)
+    return param.detach()._indices()
+
+
+def _ravel(indices: Tensor, shape: torch.Size) -> Tensor:
+    k = len(indices)
+    flat = indices[k - 1]
+    for axis in range(k - 1):
+        flat = flat + indices[axis] * math.prod(shape[axis + 1 : k])
+    return flat.contiguous()

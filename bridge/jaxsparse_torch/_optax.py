@@ -1,0 +1,289 @@
+"""Any jaxsparse transformation as a torch optimizer."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from jaxsparse import SparseRows, is_sparse
+from jaxsparse._backend import Entries, Loan, Step
+from jaxsparse._optim.exact_adamw import ExactAdamWState
+
+from . import _runtime, _stepping
+from ._base import Group, Optimizer, options, seed_for
+from ._convert import array, capacity, from_entries, to_entries, to_torch
+from ._gradients import Rows, arithmetic_dtype, gradient_of, weights_of
+
+Factory = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+_PREFIX = (
+    "optax"  # Starts the keys of the transformation's state, which go on with each leaf's path.
+)
+
+
+class OptaxOptimizer(Optimizer):
+    """Runs a jaxsparse transformation on torch parameters, once for each group.
+
+    The transformation sees a list of the group's parameters, or a dict if they are named. Its state
+    lives in JAX, and `state_dict` holds a copy.
+
+    Args:
+        params: Parameters, named parameters, or groups of either.
+        tx: A transformation that takes `SparseRows`, or a function of the hyperparameters that gives
+            one. Wrap stock optax in `jaxsparse.lift` or `jaxsparse.chain`.
+        stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+        **hyperparameters: The arguments of `tx`, which live in `param_groups`, for schedulers. Floats
+            are traced; a new value of any other kind compiles again.
+
+    >>> table = torch.nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=True)
+    >>> optimizer = jaxsparse_torch.OptaxOptimizer(
+    ...     table.parameters(), lambda lr: jaxsparse.lift(optax.lion(lr)), lr=0.5
+    ... )
+    >>> table(torch.tensor([1])).sum().backward()
+    >>> optimizer.step()
+    >>> table.weight.detach().flatten()
+    tensor([ 0.0000, -0.5000])
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        tx: Factory,
+        *,
+        stochastic_rounding: bool = False,
+        **hyperparameters: Any,
+    ) -> None:
+        if hasattr(tx, "update") and hyperparameters:
+            raise TypeError(
+                f"tx is already built, so it would ignore {', '.join(hyperparameters)}. Pass a "
+                "function, as in OptaxOptimizer(params, lambda lr: jaxsparse.adam(lr), lr=1e-3)."
+            )
+        if not hasattr(tx, "update") and not callable(tx):
+            raise TypeError(f"tx is a {type(tx).__name__}. Pass one such as jaxsparse.adam(1e-3).")
+        self._tx, self._names = tx, tuple(hyperparameters)
+        self._programs: dict[int, _Program] = {}
+        super().__init__(params, options(stochastic_rounding, **hyperparameters))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_tx": self._tx, "_names": self._names, "_programs": {}}
+
+    def _check_group(self, group: Group) -> None:
+        unused = sorted({"lr", "weight_decay"} & (group.keys() - {*self._names}))
+        if unused:
+            raise ValueError(
+                f"A group sets {unused[0]}, which tx would ignore. Make tx a function of it, and "
+                f"give OptaxOptimizer a default: {unused[0]}=..."
+            )
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Also makes the group's state, which is kept with its first trainable parameter."""
+        super().add_param_group(param_group)
+        params = param_group["params"]
+        try:
+            with _runtime.precision_for(params):
+                leaves = self._program(len(self.param_groups) - 1).init(param_group)
+        except Exception:
+            self.param_groups.pop()
+            raise
+        for param in params:
+            self.state[param]["step"] = 0
+        if params:
+            self.state[next((p for p in params if p.requires_grad), params[0])].update(leaves)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, with a copy of each of the transformation's arrays as a tensor."""
+
+        def export(_: Any, saved: dict[str, Any]) -> None:
+            saved["state"] = {
+                number: {
+                    k: to_torch(v).clone() if isinstance(v, jax.Array) else v
+                    for k, v in own.items()
+                }
+                for number, own in saved["state"].items()
+            }
+
+        with self.register_state_dict_post_hook(export, prepend=True):
+            return super().state_dict()
+
+    def _loaded(self, param: Tensor, key: str, tensor: Tensor) -> Any:
+        if not key.startswith(_PREFIX):
+            return tensor
+        with jax.enable_x64():
+            return array(tensor.to(param.device)).copy().block_until_ready()
+
+    def _program(self, number: int) -> "_Program":
+        if number not in self._programs:
+            self._programs[number] = _Program(self._tx, self._names)
+        return self._programs[number]
+
+    def _step(self) -> None:
+        calls = []
+        for number, group in enumerate(self.param_groups):
+            params, program = group["params"], self._program(number)
+            if any(param.grad is not None for param in params):
+                homes = {
+                    k: self.state[p] for p in params for k in self.state[p] if k.startswith(_PREFIX)
+                }
+                with _runtime.precision_for(params):
+                    operands = program.operands(group, {k: home[k] for k, home in homes.items()})
+                    if calls:  # It must not fail once an earlier group has given up its state.
+                        program.update.eval_shape(*operands)
+                calls.append((group, program, operands, homes))
+
+        numbers = {id(param): number for number, _, param in self._numbered()}
+        for group, program, operands, homes in calls:
+            with _runtime.precision_for(group["params"]):
+                updates, leaves = jax.block_until_ready(program.update(*operands))
+            holder = next(iter(homes.values()), self.state[group["params"][0]])
+            for key, leaf in leaves.items():
+                homes.get(key, holder)[key] = leaf
+            loans = []
+            for param, update in zip(group["params"], updates, strict=True):
+                if update is not None:
+                    count = self.state[param]["step"] = self.state[param].get("step", 0) + 1
+                    loans += _apply(param, update, seed_for(group, count, numbers[id(param)]))
+            _stepping.run(loans)
+            _runtime.finish(group["params"][0].device)
+
+
+def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[Loan]:
+    """Adds a dense update, or returns the loan that adds a sparse one."""
+    weights = weights_of(param)
+    torch.autograd.graph.increment_version(param)
+    if isinstance(update, Entries):
+        return [_stepping.loan(Step(), from_entries(update, weights.shape), weights, (), seed)]
+    dtype = arithmetic_dtype(weights.dtype)
+    moved = weights.to(dtype) + to_torch(update).to(dtype)
+    weights.copy_(_stepping.rounded(weights.dtype, moved, seed))
+    return []
+
+
+class _Program:
+    """One group's compiled transformation. Its state crosses as a dict of arrays, keyed by path."""
+
+    def __init__(self, tx: Factory, names: tuple[str, ...]) -> None:
+        self._tx, self._names = tx, names
+        self._capacities: dict[int, int] = {}
+        self._warned = False
+        self.update = jax.jit(self._update, static_argnums=0, donate_argnums=1)
+
+    def init(self, group: Group) -> dict[str, jax.Array]:
+        def init(static: Any, hyper: dict[str, Any], params: list[jax.Array]) -> Any:
+            state = self._build(static, hyper).init(_as_tree(static, params))
+            nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, ExactAdamWState))
+            if any(isinstance(node, ExactAdamWState) for node in nodes):
+                raise ValueError(
+                    "Nothing here would call catch_up. Use jaxsparse_torch.ExactAdamW."
+                )
+            return _by_path(state)
+
+        static, hyper = self._hyperparameters(group)
+        params = [array(weights_of(param)) for param in group["params"]]
+        # Kept operands tie the state to their device, whether or not it is computed from them.
+        program = jax.jit(functools.partial(init, static), keep_unused=True)
+        return jax.block_until_ready(program(hyper, params))
+
+    def operands(self, group: Group, leaves: dict[str, Any]) -> tuple[Any, ...]:
+        static, hyper = self._hyperparameters(group)
+        grads = [self._gradient(i, param) for i, param in enumerate(group["params"])]
+        weights = [weights_of(param) for param in group["params"]]
+        for own, grad in zip(weights, grads, strict=True):
+            odd = not own.is_contiguous() or (own.is_cpu and own.data_ptr() % 64)
+            if odd and isinstance(grad, Entries) and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"A {tuple(own.shape)} table is strided or unaligned, so OptaxOptimizer copies it "
+                    "at every step. Set p.data = p.data.clone(memory_format=torch.contiguous_format), "
+                    "or use one of the named optimizers.",
+                    stacklevel=2,
+                )
+        return static, leaves, hyper, grads, [array(own) for own in weights]
+
+    def _gradient(self, place: int, param: Tensor) -> jax.Array | Entries | None:
+        if param.grad is None:
+            return None
+        grad, shape = gradient_of(param), weights_of(param).shape
+        if not isinstance(grad, Rows):
+            return array(grad)
+        if param.layout != torch.strided:
+            return array(grad.values)
+        # Sizes only grow, or several tables would compile every combination of them.
+        size = self._capacities[place] = max(
+            capacity(len(grad.values)), self._capacities.get(place, 0)
+        )
+        return to_entries(grad, shape, size)
+
+    def _hyperparameters(self, group: Group) -> tuple[Any, dict[str, Any]]:
+        """What is static, and the floats, which are traced."""
+
+        def is_float(x: Any) -> bool:
+            return isinstance(x, float | Tensor)
+
+        values = {name: group[name] for name in self._names}
+        leaves, structure = jax.tree.flatten(values)
+        fixed = tuple((i, x) for i, x in enumerate(leaves) if not is_float(x))
+        names = group.get("param_names")
+        static = structure, fixed, None if names is None else tuple(names)
+        return static, {str(i): float(x) for i, x in enumerate(leaves) if is_float(x)}
+
+    def _build(self, static: Any, hyper: dict[str, Any]) -> Any:
+        if hasattr(self._tx, "update"):
+            return self._tx
+        structure, fixed, _ = static
+        leaves = {**{int(i): x for i, x in hyper.items()}, **dict(fixed)}
+        return self._tx(**structure.unflatten([leaves[i] for i in range(len(leaves))]))
+
+    def _update(
+        self,
+        static: Any,
+        leaves: dict[str, Any],
+        hyper: dict[str, Any],
+        grads: list[Any],
+        params: list[Any],
+    ) -> tuple[list[Any], dict[str, jax.Array]]:
+        tx, tree = self._build(static, hyper), _as_tree(static, params)
+        grads = [
+            SparseRows._from_entries(grad, param.shape) if isinstance(grad, Entries) else grad
+            for grad, param in zip(grads, params, strict=True)
+        ]
+        state = _from_paths(jax.eval_shape(tx.init, tree), leaves)
+        updates, state = tx.update(_as_tree(static, grads), state, tree)
+        listed = updates if static[2] is None else [updates[name] for name in static[2]]
+        return [u._entries() if is_sparse(u) else u for u in listed], _by_path(state)
+
+
+def _as_tree(static: Any, leaves: list[Any]) -> Any:
+    names = static[2]
+    if names is not None and len(set(names)) < len(names):
+        raise ValueError("Two parameters of a group have the same name. Give each its own.")
+    return leaves if names is None else dict(zip(names, leaves, strict=True))
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _by_path(state: Any) -> dict[str, jax.Array]:
+    leaves = ((path, jax.numpy.asarray(leaf)) for path, leaf in jax.tree.leaves_with_path(state))
+    return {
+        _PREFIX + jax.tree_util.keystr(path): jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        for path, leaf in leaves
+    }
+
+
+def _from_paths(template: Any, leaves: dict[str, Any]) -> Any:
+    def find(path: Any, expected: Any) -> Any:
+        key = _PREFIX + jax.tree_util.keystr(path)
+        if key not in leaves:
+            raise ValueError(
+                f"The optimizer's state lacks {key!r}. Load a state_dict only into an optimizer with "
+                "the same transformation and the same parameter names."
+            )
+        return jax.random.wrap_key_data(leaves[key]) if _is_key(expected) else leaves[key]
+
+    return jax.tree.map_with_path(find, template)

@@ -1,0 +1,57 @@
+"""Sharing a process with JAX: GPU memory, forks, and 64-bit types."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable
+
+import jax
+import torch
+
+_MEMORY_SETTINGS = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+)
+if not any(name in os.environ for name in _MEMORY_SETTINGS):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX would take most of torch's GPU.
+
+_started_in: int | None = None
+
+
+def enter(device: torch.device) -> None:
+    """Raises if JAX cannot work on `device` in this process."""
+    global _started_in
+    if _started_in is None:
+        _started_in = os.getpid()
+        # DataLoader workers fork but never use JAX, and a child that tries gets the error below.
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
+    if _started_in != os.getpid():
+        raise RuntimeError(
+            "JAX's threads do not survive a fork, so this process would hang. Start processes that "
+            "train with multiprocessing.get_context('spawn'), or fork before the first step."
+        )
+    if device.type == "cpu":
+        return
+    if device.type != "cuda":
+        raise RuntimeError(f"JAX cannot reach a tensor on {device}. Move it to the CPU or to CUDA.")
+    try:
+        jax.devices("gpu")
+    except RuntimeError:
+        major = (torch.version.cuda or "13").split(".")[0]
+        raise RuntimeError(
+            f"The tensor is on {device}, but JAX has no GPU back end. "
+            f'Install one: pip install "jax[cuda{major}]".'
+        ) from None
+
+
+def precision_for(tensors: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
+    """JAX keeps 64 bits only when told to."""
+    return jax.enable_x64(any(t.dtype in (torch.float64, torch.complex128) for t in tensors))
+
+
+def finish(device: torch.device) -> None:
+    """Waits for torch's reads of JAX's buffers, which JAX would otherwise free and reuse."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -1,0 +1,111 @@
+"""SGD."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd as torch_sgd
+
+from jaxsparse._backend import IDENTITY, Step
+from jaxsparse._optim.averages import Decay
+from jaxsparse._optim.sgd import MOMENTUM, NESTEROV_MOMENTUM
+
+from ._base import Group, State, options
+from ._named import NamedOptimizer, Table, Work, nonzero
+
+
+class SGD(NamedOptimizer):
+    """`torch.optim.SGD` for models that mix sparse and dense gradients.
+
+    A dense gradient gets torch's step. With a sparse one, momentum and weight decay act on touched
+    rows only, and the buffer is the size of the table. torch's momentum keeps moving absent rows, so
+    with momentum this is no drop-in.
+
+    Args:
+        stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+
+    >>> table = torch.nn.Embedding.from_pretrained(torch.ones(2, 1), freeze=False, sparse=True)
+    >>> optimizer = jaxsparse_torch.SGD(table.parameters(), lr=0.25, weight_decay=1.0)
+    >>> table(torch.tensor([1])).sum().backward()
+    >>> optimizer.step()
+    >>> table.weight.detach().flatten()
+    tensor([1.0000, 0.5000])
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        defaults = options(
+            stochastic_rounding,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            foreach=foreach,
+            differentiable=differentiable,
+            fused=fused,
+        )
+        super().__init__(params, defaults)
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
+            raise ValueError("Nesterov momentum requires a momentum above 0 and dampening=0.")
+
+    def _tables(self, group: Group) -> Sequence[Table]:
+        return (Table("momentum_buffer"),) if group["momentum"] else ()
+
+    def _first_count(self, group: Group, weights: Tensor) -> Any:
+        return 0 if group.get("stochastic_rounding") else None  # Only the random bits need one.
+
+    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+        rule = NESTEROV_MOMENTUM if group["nesterov"] else MOMENTUM
+        decay = Decay(float(group["momentum"]), 1.0 if fresh else 1.0 - group["dampening"])
+        return Step(
+            rule if decay.keep else IDENTITY,
+            {"decay": decay} if decay.keep else {},
+            scale=-float(group["lr"]),
+            l2=nonzero(group["weight_decay"]),
+            negate=bool(group["maximize"]),
+        )
+
+    def _step_dense(self, group: Group, works: list[Work]) -> None:
+        # torch does not dampen a parameter's first step, which it knows by the missing buffer.
+        def is_first(work: Work) -> bool:
+            return self.state.get(work.param, {}).get("momentum_buffer") is None
+
+        for first in (True, False):
+            if own := [work for work in works if is_first(work) == first]:
+                super()._step_dense({**group, "dampening": 0} if first else group, own)
+
+    def _dense_steps(
+        self, group: Group, weights: list[Tensor], grads: list[Tensor], states: list[State]
+    ) -> None:
+        if group["nesterov"]:
+            grads = [grad.clone() for grad in grads]  # torch's foreach form adds to them in place.
+        names = "momentum dampening weight_decay nesterov maximize foreach fused"
+        torch_sgd(
+            weights,
+            grads,
+            [state["momentum_buffer"] for state in states if group["momentum"]],
+            lr=float(group["lr"]),
+            **{name: group[name] for name in names.split()},
+        )
+        for state in states:
+            if "step" in state:
+                state["step"] += 1

@@ -1,0 +1,142 @@
+// The entry point for another framework's tensors, which are stepped in their own memory.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "job.h"
+#include "run.h"
+#include "xla.h"
+
+namespace jaxsparse {
+namespace {
+
+// The layout of the DLPack protocol's DLTensor. borrowed.py's callers pass row-major ones only.
+struct Tensor {
+  enum Kind : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4 };
+
+  char* base;
+  int32_t device_type, device_id;
+  int32_t ndim;
+  Kind kind;
+  uint8_t bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+
+  char* Data() const { return base + byte_offset; }
+
+  int64_t Size(int32_t axes) const {
+    int64_t size = 1;
+    for (int32_t axis = 0; axis < axes; ++axis) size *= shape[axis];
+    return size;
+  }
+
+  Type ElementType() const {
+    if (kind != kFloat) return kind == kBFloat ? Type::kBF16 : Type::kI32;
+    return bits == 64 ? Type::kF64 : bits == 32 ? Type::kF32 : Type::kF16;
+  }
+};
+
+// One row of the handler's operand, as borrowed.py packs it.
+struct Loan {
+  int32_t rule, flags;
+  std::array<uint32_t, 2> seed;
+  const Tensor *indices, *values, *param, *history;  // indices: int64, [k, nnz]
+  std::array<const Tensor*, kMaxStates> state;
+  std::array<double, 3 + kMaxRuleScalars> scalars;
+};
+
+Matrix MatrixOf(const Tensor* tensor, int64_t rows) {
+  if (!tensor) return {};
+  return {tensor->Data(), tensor->ElementType(), tensor->Size(tensor->ndim) / rows};
+}
+
+// Writes a row number for each entry. Returns false if any lies outside the table.
+bool Flatten(const Tensor& indices, const Tensor& param, int32_t* rows) {
+  const int64_t count = indices.shape[1];
+  bool outside = false;
+  for (int64_t axis = 0; axis < indices.shape[0]; ++axis) {
+    const auto* ids = reinterpret_cast<const uint64_t*>(indices.Data()) + axis * count;
+    const uint64_t size = param.shape[axis];
+    for (int64_t i = 0; i < count; ++i) {
+      outside |= ids[i] >= size;
+      rows[i] = axis == 0 ? ids[i] : rows[i] * size + ids[i];
+    }
+  }
+  return !outside;
+}
+
+Job JobOf(const Loan& loan, const int32_t* rows) {
+  const Tensor &param = *loan.param, &indices = *loan.indices;
+  Job job;
+  job.rule = static_cast<RuleId>(loan.rule), job.flags = loan.flags, job.seed = loan.seed;
+  job.arithmetic = param.ElementType() == Type::kF64 ? Type::kF64 : Type::kF32;
+  job.scalars = ScalarsOf(loan.scalars.data(), loan.scalars.size());
+  job.scalars.history_rows = loan.history ? loan.history->shape[0] : 0;
+  job.scalars.history = MatrixOf(loan.history, job.scalars.history_rows);
+  job.table_rows = param.Size(indices.shape[0]);
+  job.last_axis = param.ndim > indices.shape[0] ? param.shape[param.ndim - 1] : 1;
+  job.ids = rows, job.id_count = indices.shape[1];
+  job.param = MatrixOf(&param, job.table_rows);
+  job.grad = loan.values ? MatrixOf(loan.values, job.id_count)
+                         : Matrix(nullptr, job.arithmetic, job.param.width);
+  for (int i = 0; i < kMaxStates; ++i) job.state[i] = MatrixOf(loan.state[i], job.table_rows);
+  return job;
+}
+
+// Two parameters may be views of one tensor.
+bool Overlap(const std::vector<Job>& jobs) {
+  std::vector<std::pair<uintptr_t, uintptr_t>> spans;
+  for (const Job& job : jobs) {
+    const auto begin = reinterpret_cast<uintptr_t>(job.param.data);
+    spans.emplace_back(begin, begin + job.table_rows * job.param.row_bytes);
+  }
+  std::sort(spans.begin(), spans.end());
+  const auto overlaps = [](const auto& a, const auto& b) { return a.second > b.first; };
+  return std::adjacent_find(spans.begin(), spans.end(), overlaps) != spans.end();
+}
+
+// `refused` is the first loan with an index outside its table, and then nothing is written; or -1.
+ffi::Error StepBorrowed(ffi::ThreadPool threads, ffi::Buffer<ffi::U8> packed,
+                        ffi::ResultBuffer<ffi::S32> refused) {
+  if (packed.dimensions().back() != sizeof(Loan)) {
+    return ffi::Error::InvalidArgument("jaxsparse: a loan has the wrong size");
+  }
+  std::vector<Loan> loans(packed.dimensions()[0]);
+  std::memcpy(loans.data(), packed.typed_data(), packed.size_bytes());
+  size_t total = 0;
+  for (const Loan& loan : loans) total += loan.indices->shape[1];
+  thread_local std::vector<int32_t> buffer;
+  buffer.resize(std::max(buffer.size(), total));
+
+  std::vector<Job> jobs;
+  int32_t* rows = buffer.data();
+  for (const Loan& loan : loans) {
+    *refused->typed_data() = jobs.size();
+    if (!Flatten(*loan.indices, *loan.param, rows)) return ffi::Error::Success();
+    jobs.push_back(JobOf(loan, rows));
+    rows += jobs.back().id_count;
+  }
+  *refused->typed_data() = -1;
+  const Pool pool = Borrow(threads);
+  if (Overlap(jobs)) {
+    for (const Job& job : jobs) Run({job}, pool);
+  } else {
+    Run(jobs, pool);
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace jaxsparse
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_step_borrowed, jaxsparse::StepBorrowed,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::Buffer<xla::ffi::U8>>()
+                                  .Ret<xla::ffi::Buffer<xla::ffi::S32>>());
+
+#pragma GCC visibility pop

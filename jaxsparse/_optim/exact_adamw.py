@@ -1,0 +1,232 @@
+"""AdamW whose absent rows are owed their steps, and get them just before they are read."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from .. import _backend
+from .._backend import Entries, Rule, Step
+from .._rows import SparseRows, is_sparse
+from .._rows.bcoo import stored
+from .._rows.indices import as_integers, count_rows, ravel
+from . import lag
+from .apply import add_update
+from .averages import Decay
+from .lag import PERIOD, Run
+from .mechanism import Last, Tail, full_state, lazy, step_tree
+from .scaling import Rate, expand_mask
+from .trees import Gradients, Tree, is_leaf, map_params, shape_of
+
+
+def _exact_adamw(
+    grad: Array,
+    mu: Array,
+    nu: Array,
+    record: Array,
+    *,
+    b1: Decay,
+    b2: Decay,
+    corrections: tuple[Array, Array],
+    rate: Array,
+    weight_decay: Array,
+    **owed: Array,
+) -> tuple[Array, Array, Array, Array]:
+    change, mu, nu, record = lag.apply_owed(grad, mu, nu, record, **owed)
+    mu, nu = b1.blend(mu, grad), b2.blend(nu, grad**2)
+    direction = mu / corrections[0] / (jnp.sqrt(nu / corrections[1]) + owed["eps"])
+    decay = jnp.where(lag.decays(record, owed["period"]), weight_decay, 0)
+    weights = owed["param"].reshape(grad.shape) + change
+    return change - rate * (direction + decay * weights), mu, nu, record
+
+
+EXACT_ADAMW = Rule("exact_adamw", _exact_adamw, records=(2,), reads_param=True)
+
+
+class ExactAdamWState(NamedTuple):
+    """Adam's state, and the bookkeeping of lag.py."""
+
+    count: Array
+    mu: Tree
+    nu: Tree
+    owed: Tree
+    history: Array
+    clock: Array
+    eps: Array
+
+
+def exact_adamw(
+    learning_rate: Rate,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    *,
+    weight_decay: Rate = 1e-4,
+    mask: Any = None,
+) -> Last:
+    """The parameters of dense `optax.adamw`, at the cost of the touched rows.
+
+    An absent row is left behind, and `catch_up` applies all the steps that it missed at once. Call
+    that on the rows that a batch will read, before the gradient, and on every row before evaluating.
+    `update` itself catches up a touched row. A gradient of `None` is a dense one of zeros.
+
+    It must come last in a chain, and needs b1² < b2. The state is Adam's, six numbers a row, and a
+    history of fixed size. The arguments are those of `adamw`; `mask` is read by `init`.
+
+    >>> tx, table = jaxsparse.exact_adamw(0.5, weight_decay=0.5), jnp.ones(2)
+    >>> updates, state = tx.update(jaxsparse.SparseRows([1], [0.0], (2,)), tx.init(table), table)
+    >>> table = jaxsparse.apply_updates(table, updates)
+    >>> table.tolist(), jaxsparse.catch_up(table, state)[0].tolist()
+    ([1.0, 0.75], [0.75, 0.75])
+    """
+    first, second = Decay.of(b1, "b1"), Decay.of(b2, "b2")
+    if not any(isinstance(beta, jax.core.Tracer) for beta in (b1, b2)):
+        lag.check_betas(float(first.keep), float(second.keep))
+
+    def init(params: Tree) -> ExactAdamWState:
+        mu, rows = full_state(params, 0), full_state(params, 0, per_row=True)
+        leaves = [leaf.dtype for leaf in jax.tree.leaves(mu)]
+        if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in leaves):
+            raise TypeError("exact_adamw takes real parameters. Split complex ones into two parts.")
+        dtype = jnp.result_type(jnp.float32, *leaves)
+
+        def records(zeros: Array, decays: bool) -> Array:
+            record = jnp.array([*Run(), 0 if decays else PERIOD], zeros.dtype)
+            return zeros[..., None] + jax.lax.expand_dims(record, range(zeros.ndim))
+
+        owed = jax.tree.map(records, rows, expand_mask(True if mask is None else mask, params))
+        history = jnp.tile(jnp.array([Run()], dtype), (2 * PERIOD, 1))
+        count, clock = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        nu = full_state(params, 0)
+        return ExactAdamWState(count, mu, nu, owed, history, clock, jnp.array(eps, dtype))
+
+    def update(updates: Tree, state: Any, params: Tree) -> tuple[Tree, ExactAdamWState]:
+        if params is None:
+            raise ValueError("exact_adamw reads the parameters: tx.update(grads, state, params).")
+        rate, decay = (x(state.count) if callable(x) else x for x in (learning_rate, weight_decay))
+        count, clock = jnp.asarray(optax.safe_increment(state.count)), (state.clock + 1) % PERIOD
+        corrections = first.correction(count), second.correction(count)
+        hyper = {"b1": first, "b2": second, "corrections": corrections, "eps": eps}
+        hyper |= {"rate": rate, "weight_decay": decay, **_timing(state.history, clock)}
+
+        grads = Gradients(updates)
+        leaves = zip(grads.leaves, grads.align(params, "parameter"), strict=True)
+        updates = grads.as_updates(map_params(jnp.zeros_like, p) if g is None else g for g, p in leaves)
+        trees = [state.mu, state.nu, state.owed]
+        updates, (mu, nu, owed) = step_tree(Step(EXACT_ADAMW, hyper), updates, params, trees, Tail())
+
+        decays = jnp.where(jnp.arange(2 * PERIOD)[:, None] < PERIOD, decay, 0)
+        run = Run.of_columns(state.history).then(Run.of_step(rate, decays, b1, b2, *corrections))
+        history = jnp.concatenate(run, axis=1).astype(state.history.dtype)
+        history = history.at[jnp.stack([clock, clock + PERIOD])].set(jnp.array([Run()], history.dtype))
+        # A dense step has just moved every anchor of its leaf.
+        owed = grads.unflatten(
+            _sweep(records, history, clock) if is_sparse(grad) else records
+            for grad, records in zip(grads.leaves, grads.align(owed, "state"), strict=True)
+        )
+        own_eps = jnp.asarray(eps, state.eps.dtype)
+        return updates, ExactAdamWState(count, mu, nu, owed, history, clock, own_eps)
+
+    return Last(*lazy(init, update))
+
+
+def catch_up(params: Tree, state: Any, rows: Tree = None) -> tuple[Tree, Any]:
+    """Applies the steps that rows have missed under `exact_adamw`.
+
+    Args:
+        params: The parameters.
+        state: The state of `exact_adamw`, or of a chain or wrapper that holds it.
+        rows: A tree like `params`, such as `rows_read` gives: at each table an array of ids, or a
+            tuple of them for several sparse dimensions, and `None` where nothing is needed. Ids may
+            repeat, and -1 is padding. By default, every row of every leaf.
+
+    Returns:
+        The parameters and the state. Under jit with donation, both change in place.
+
+    >>> tx, table = jaxsparse.exact_adamw(0.5, weight_decay=0.5), jnp.ones(3)
+    >>> _, state = tx.update(jaxsparse.SparseRows([], [], (3,)), tx.init(table), table)
+    >>> jaxsparse.catch_up(table, state, jnp.array([2]))[0].tolist()
+    [1.0, 1.0, 0.75]
+    """
+    nodes, structure = jax.tree.flatten(state, is_leaf=lambda x: isinstance(x, ExactAdamWState))
+    places = [i for i, node in enumerate(nodes) if isinstance(node, ExactAdamWState)]
+    if not places:
+        raise ValueError(
+            "This state holds no exact_adamw, and other optimizers leave no row behind. "
+            "The order is catch_up(params, state, rows)."
+        )
+    for i in places:
+        params, nodes[i] = _catch_up(params, nodes[i], rows)
+    return params, structure.unflatten(nodes)
+
+
+def _catch_up(params: Tree, state: ExactAdamWState, rows: Tree) -> tuple[Tree, ExactAdamWState]:
+    pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_leaf)
+    leaves = [leaf for _, leaf in pairs]
+    mu, nu, owed = map(structure.flatten_up_to, (state.mu, state.nu, state.owed))
+    wanted = [...] * len(leaves) if rows is None else _ids_by_leaf(rows, params)
+    step = Step(lag.CATCH_UP, {"eps": state.eps, **_timing(state.history, state.clock)})
+    for i, ((path, leaf), ids) in enumerate(zip(pairs, wanted, strict=True)):
+        if leaf is None or ids is None or isinstance(mu[i], optax.MaskedNode):
+            continue
+        name, param, tables = jax.tree_util.keystr(path), stored(leaf), (mu[i], nu[i], owed[i])
+        if shape_of(param) != mu[i].shape:
+            raise ValueError(
+                f"The parameter {name} has shape {shape_of(param)}, but its state has shape "
+                f"{mu[i].shape}. Pass the parameters that this state belongs to."
+            )
+        change: Any
+        if ids is ... or not mu[i].shape:
+            change, tables = step(jnp.zeros_like(mu[i]), param, tables)
+        else:
+            entries, tables = _backend.step_rows(step, _entries(ids, mu[i], name), param, tables)
+            change = SparseRows._from_entries(entries, mu[i].shape)
+        leaves[i], (mu[i], nu[i], owed[i]) = add_update(leaf, change, None), tables
+    new = map(structure.unflatten, (mu, nu, owed))
+    return structure.unflatten(leaves), state._replace(**dict(zip(("mu", "nu", "owed"), new, strict=True)))
+
+
+def _ids_by_leaf(rows: Tree, params: Tree) -> list[Any]:
+    def spread(part: Tree, own: Tree) -> list[Any]:
+        if own is None or is_leaf(part) or jax.tree_util.all_leaves([part]):
+            return [own] * len(jax.tree.leaves(part, is_leaf=is_leaf))
+        children, structure = jax.tree.flatten(part, is_leaf=lambda x: x is not part)
+        return [x for pair in zip(children, structure.flatten_up_to(own), strict=True) for x in spread(*pair)]
+
+    try:
+        return spread(params, rows)
+    except ValueError as error:
+        raise ValueError(
+            f"rows must be a tree like the parameters, with None where no row is needed. {error}"
+        ) from None
+
+
+def _entries(ids: Any, table: Array, name: str) -> Entries:
+    """Entries of zeros for whole rows, which are what the records are kept for."""
+    columns = [as_integers(x, f"rows{name}") for x in (ids if isinstance(ids, tuple) else (ids,))]
+    if not 0 < len(columns) <= table.ndim:
+        raise ValueError(
+            f"rows{name} has {len(columns)} arrays of ids for a table of shape {table.shape}. "
+            "Give one for each sparse dimension."
+        )
+    xp = jnp if any(isinstance(column, jax.Array) for column in columns) else np
+    k = min(len(columns), max(table.ndim - 1, 1))
+    indices = xp.stack(xp.broadcast_arrays(*columns)[:k], axis=-1).reshape(-1, k)
+    zeros = jnp.zeros((len(indices), *table.shape[k:]), table.dtype)
+    return Entries(ravel(indices, table.shape[:k]), zeros, count_rows(table.shape[:k]), False)
+
+
+def _sweep(records: Array, history: Array, clock: Array) -> Array:
+    count = count_rows(records.shape[:-1])
+    start, size = lag.swept_rows(count, clock)
+    ids = jnp.minimum(start + jnp.arange(size, dtype=jnp.int32), count)
+    entries = Entries(ids, jnp.zeros((size, 1), records.dtype), count, summed=True)
+    return _backend.step_rows(Step(lag.SWEEP, _timing(history, clock)), entries, None, (records,))[1][0]
+
+
+def _timing(history: Array, clock: Array) -> dict[str, Any]:
+    return {"history": history, "clock": clock, "period": float(PERIOD)}

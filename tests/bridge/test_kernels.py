@@ -1,0 +1,39 @@
+"""The kernel that steps tensors in place, against the portable form. CI sanitizes this file too."""
+
+import concurrent.futures
+
+import pytest
+import torch
+
+from tests.backend.test_kernels import each_instruction_set
+from tests.bridge.helpers import BUILDERS, assert_close, assert_equal, random_gradient, table
+
+pytestmark = pytest.mark.usefixtures("native")
+TABLES = [((3000, 17), 1, 9000), ((5,), 1, 3), ((7, 3, 16), 2, 40), ((9, 2, 5), 1, 1)]
+
+
+def run(name, dtype):
+    params = [table(*shape, dtype=dtype) for shape, _, _ in TABLES]
+    optimizer = BUILDERS[name](params, lr=0.1, maximize=True, stochastic_rounding=True)
+    for seed in range(2):
+        for param, (_, k, nnz) in zip(params, TABLES, strict=True):
+            param.grad = random_gradient(seed, param, nnz, k)
+        optimizer.step()
+    if name == "ExactAdamW":
+        optimizer.catch_up()
+    return torch.cat([param.detach().flatten() for param in params])
+
+
+@pytest.mark.parametrize("name", [name for name in BUILDERS if name != "OptaxOptimizer"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.bfloat16, 2**-7)])
+def test_several_tables_in_one_call(name, dtype, tolerance, monkeypatch):
+    results = [run(name, dtype) for _ in each_instruction_set()]
+    assert_equal(results[1:], results[:-1])
+    monkeypatch.setenv("JAXSPARSE_CPU_BACKEND", "xla")
+    assert_close(results[0], run(name, dtype), tolerance)
+
+
+def test_python_threads_do_not_disturb_each_other():
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(run, ["AdamW"] * 8, [torch.float32] * 8))
+    assert_equal(results, [run("AdamW", torch.float32)] * 8)
