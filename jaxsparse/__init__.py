@@ -8,9 +8,9 @@ from ._optim import (
     adamw,
     add_decayed_weights,
     apply_updates,
+    catch_up,
     chain,
     clip_by_global_norm,
-    catch_up,
     exact_adamw,
     ftrl,
     global_norm,
@@ -22,7 +22,7 @@ from ._optim import (
     scale_by_rss,
     sgd,
 )
-from ._rows import SparseRows, is_sparse, sparse_mask
+from ._rows import SparseRows, is_sparse, pmean, psum, sparse_mask
 
 __all__ = [
     "SparseRows",
@@ -31,19 +31,21 @@ __all__ = [
     "adamw",
     "add_decayed_weights",
     "apply_updates",
+    "catch_up",
     "chain",
     "clip_by_global_norm",
     "cpu_backend",
     "embedding_bag",
-    "catch_up",
     "exact_adamw",
-    "rows_read",
     "ftrl",
     "global_norm",
     "grad",
     "is_sparse",
     "lift",
     "partial_rowwise_adam",
+    "pmean",
+    "psum",
+    "rows_read",
     "rowwise_adagrad",
     "scale_by_adam",
     "scale_by_learning_rate",

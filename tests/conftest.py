@@ -1,11 +1,16 @@
 import os
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Or one worker's idle threads spin against another.
+
 import hypothesis
 import jax
 import pytest
 
 import jaxsparse
 
+# Compiling is most of the suite's time. This spares LLVM's passes, and none of XLA's.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile(
     "quick",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._gradients import arithmetic_dtype, guard_ids
+from ._gradients import adopt, arithmetic_dtype
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -28,7 +28,7 @@ class Optimizer(torch.optim.Optimizer):
     def _check_group(self, group: Group) -> None:
         """Raises on options that cannot work."""
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps every parameter that has a gradient, and returns what `closure` does.
 
         If it raises, no parameter and no state has changed.
@@ -52,7 +52,7 @@ class Optimizer(torch.optim.Optimizer):
             self._check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
         for param in param_group["params"]:
-            guard_ids(param)
+            adopt(param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, except that float32 state of a half-precision parameter stays float32."""
@@ -83,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
             for name, default in defaults.items():
                 group.setdefault(name, default)
             for param in group["params"]:
-                guard_ids(param)
+                adopt(param)
 
     def _loaded(self, param: Tensor, key: str, tensor: Tensor) -> Any:
         return tensor.to(

@@ -110,7 +110,7 @@ class ExactAdamW(AdamW):
     def _complete_state(self, group: Group, weights: Tensor, old: State, number: int) -> State:
         state = super()._complete_state(group, weights, old, number)
         rows = weights.shape[:-1] if weights.dim() > 1 else weights.shape
-        like = {"dtype": arithmetic_dtype(weights.dtype).to_real(), "device": weights.device}
+        like: Any = {"dtype": arithmetic_dtype(weights.dtype).to_real(), "device": weights.device}
         if "owed" not in state:
             state["owed"] = torch.tensor(lag.RECORD, **like).repeat(*rows, 1)
             state["history"] = torch.tensor(Run(), **like).repeat(PERIOD, 1)

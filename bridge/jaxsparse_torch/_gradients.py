@@ -85,7 +85,17 @@ def plain(grad: Tensor) -> Tensor | Rows:
     return rows if len(rows.indices) else rows.values.sum(0)
 
 
-def guard_ids(param: Tensor) -> None:
+def adopt(param: Tensor) -> None:
+    """Readies a parameter that joins an optimizer."""
+    if param.layout == torch.sparse_coo and not param.is_coalesced():
+        merged = param.detach().coalesce()
+        if merged._nnz() < param._nnz():  # Each copy of an entry would take the whole step.
+            with torch.no_grad():
+                param.copy_(merged)
+    _guard_ids(param)
+
+
+def _guard_ids(param: Tensor) -> None:
     """A sparse gradient can share the memory of the batch's ids, which the caller may refill."""
     if param.layout != torch.strided or isinstance(param, MaskedTensor) or param in _guarded:
         return
@@ -133,11 +143,6 @@ def _pattern(param: Tensor) -> Tensor:
         param = param.detach()
         rows = torch.repeat_interleave(param.crow_indices().diff().long())
         return torch.stack([rows, param.col_indices().long()])
-    if not param.is_coalesced():
-        merged = param.detach().coalesce()
-        if merged._nnz() < param._nnz():  # Each copy of an entry would take the whole step.
-            with torch.no_grad():
-                param.copy_(merged)
     return param.detach()._indices()
 
 

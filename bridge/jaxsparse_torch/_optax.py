@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import optax
@@ -20,7 +20,7 @@ from ._base import Group, Optimizer, options, seed_for
 from ._convert import array, capacity, from_entries, to_entries, to_torch
 from ._gradients import Rows, arithmetic_dtype, gradient_of, weights_of
 
-Factory = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+Factory: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 _PREFIX = (
     "optax"  # Starts the keys of the transformation's state, which go on with each leaf's path.
 )
@@ -122,7 +122,7 @@ class OptaxOptimizer(Optimizer):
         return self._programs[number]
 
     def _step(self) -> None:
-        calls = []
+        calls: list[tuple[Any, ...]] = []
         for number, group in enumerate(self.param_groups):
             params, program = group["params"], self._program(number)
             if any(param.grad is not None for param in params):

@@ -48,7 +48,7 @@ def run(loans: Sequence[Loan]) -> None:
             continue
         _runtime.enter(own.param.device)
         if not _can_lend(own):
-            commits.append(_portable(own))
+            commits.append(_deferred(own) if _shares_memory(own, loans) else _portable(own))
             continue
         count_rows(own.param.shape[: len(own.indices)])
         values = own.values.resolve_neg().contiguous() if own.step.rule.reads_grad else None
@@ -88,6 +88,17 @@ def _can_lend(own: Loan) -> bool:
         and not entrywise
         and _backend.can_borrow(own.step)
     )
+
+
+def _shares_memory(own: Loan, loans: Sequence[Loan]) -> bool:
+    address = own.param.untyped_storage().data_ptr()
+    return any(x is not own and x.param.untyped_storage().data_ptr() == address for x in loans)
+
+
+def _deferred(own: Loan) -> Callable[[], None]:
+    """Reads its rows only once the other views of its memory have been written."""
+    Rows(own.indices, own.values).check(own.param.shape)
+    return lambda: _portable(own)()
 
 
 def _portable(own: Loan) -> Callable[[], None]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._backend import widened
+from .._backend import mesh_of, widened, within
 from .._rows.indices import as_integers, check_range, narrow
 
 _COMBINERS = ("sum", "mean", "sqrtn", "max")
@@ -65,7 +65,15 @@ def embedding_bag(
         return x.reshape(*x.shape, *[1] * (table.ndim - 1))
 
     lookup = table.at[jnp.where(real & (ids >= 0), ids, count)]
-    rows = widened(lookup.get(mode="fill", fill_value=0, wrap_negative_indices=False))
+    mesh, sharding = mesh_of(table, ids), None
+    if mesh and mesh.explicit_axes:  # Whole rows go to the devices that have their ids.
+        sharding = jax.NamedSharding(mesh, jax.P(*jax.typeof(ids).sharding.spec))
+    with within(table, ids):
+        rows = widened(
+            lookup.get(
+                mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding
+            )
+        )
     factors = jnp.where(real, 1 if weights is None else widened(jnp.asarray(weights)), 0)
     factors = factors.astype(jnp.finfo(rows.dtype).dtype)
     if weights is not None:

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 def fence(loss: Array, tree: Any) -> tuple[Array, Any]:
     """A flag that is always false but known only once all of `tree` exists, and the same tree."""
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
     kinds = (jnp.number, jnp.bool_)
     places = [

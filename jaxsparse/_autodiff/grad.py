@@ -11,6 +11,7 @@ from jax import Array
 from jax.experimental.sparse import BCOO
 
 from .. import _jaxprs
+from .._backend import within
 from .._rows.bcoo import is_bcoo, stored, with_data
 from . import rules  # noqa: F401  Importing them registers them.
 from .fence import fence
@@ -64,7 +65,8 @@ def value_and_grad(
             return result if has_aux else (result, None)
 
         params = args[numbers[0]] if single else tuple(args[number] for number in numbers)
-        (value, aux), grads = _differentiate(loss, params, sparse, warned)
+        with within(args):
+            (value, aux), grads = _differentiate(loss, params, sparse, warned)
         return ((value, aux) if has_aux else value), grads
 
     return differentiated
@@ -95,6 +97,7 @@ def grad(
 def _differentiate(
     loss: Callable[[Any], Any], params: Any, sparse: Any, warned: set[str]
 ) -> tuple[Any, Any]:
+    structure: Any
     pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_bcoo)
     leaves, wishes = [leaf for _, leaf in pairs], _wishes(sparse, params)
     aux_leaves: list[Any] = []
@@ -176,6 +179,7 @@ def _wishes(sparse: Any, params: Any) -> list[bool | None]:
     def is_leaf(x: Any) -> bool:
         return x is None or is_bcoo(x)
 
+    structure: Any
     flags, structure = jax.tree.flatten(sparse, is_leaf=is_leaf)
     try:
         parts = structure.flatten_up_to(params)

@@ -1,7 +1,7 @@
 """Running a gradient's program while working out the form of each array."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from .forms import Dense, Form, Sum, Value
 # A rule runs its equation. It may return None, for one that it does not understand after all.
 Rule = Callable[[JaxprEqn, list[Value]], Sequence[Value] | None]
 # Most primitives run as they are, and their rule only gives the form of the result.
-FormRule = Callable[..., Form | list[Form]]
+FormRule = TypeVar("FormRule", bound=Callable[..., Form | list[Form]])
 
 _RULES: dict[str, Rule] = {}
 
@@ -93,5 +93,7 @@ def _hides_lookup(eqn: JaxprEqn, inputs: list[Value], result: Any) -> bool:
 
 def _scatters(eqn: JaxprEqn, shape: Any) -> bool:
     if eqn.primitive.name == "scatter-add":
-        return _jaxprs.shape_of(eqn.outvars[0]) == shape
+        return shape is ... or _jaxprs.shape_of(eqn.outvars[0]) == shape
+    if eqn.primitive.name == "shard_map" and shape is not ... and len(shape) > 1:
+        shape = ...  # Inside it, a table has the shape of one part.
     return any(_scatters(e, shape) for inner in jaxprs_in_params(eqn.params) for e in inner.eqns)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from .. import _jaxprs
+from .._backend import replicated, within
 from .._rows.bcoo import is_bcoo, stored, with_data
 
 # For some leaves, by position: arrays of indices [n, k], in which -1 is padding.
@@ -41,24 +42,27 @@ def rows_read(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fun)
     def rows(params: Any, *args: Any, **kwargs: Any) -> Any:
+        structure: Any
         leaves, structure = jax.tree.flatten(params, is_leaf=is_bcoo)
         arrays = [stored(leaf) for leaf in leaves]
 
         def traced_results(arrays: list[Any]) -> list[Any]:
-            own = (with_data(p, x) if is_bcoo(p) else x for p, x in zip(leaves, arrays, strict=True))
+            own = (
+                with_data(p, x) if is_bcoo(p) else x for p, x in zip(leaves, arrays, strict=True)
+            )
             results = jax.tree.leaves(fun(structure.unflatten(own), *args, **kwargs))
             return [x for x in results if isinstance(x, jax.core.Tracer)]
 
-        program = jax.make_jaxpr(traced_results)(arrays)
-
         def compute() -> list[Any]:
+            program = jax.make_jaxpr(traced_results)(arrays)
             whole: set[int] = set()
             inputs = [Learned(x, frozenset([i])) for i, x in enumerate(arrays)]
             results, reads = _run(program, inputs, whole)
             whole.update(_tables(results))
             return [_ids(jnp.shape(x), reads.get(i), i in whole) for i, x in enumerate(arrays)]
 
-        return structure.unflatten(_jaxprs.without_dead_code(compute))
+        with within(arrays):
+            return structure.unflatten(_jaxprs.without_dead_code(compute))
 
     return rows
 
@@ -108,16 +112,22 @@ def _tables(values: Sequence[Any]) -> frozenset[int]:
     return frozenset(leaf for x in values if isinstance(x, Learned) for leaf in x.tables)
 
 
-def _windows(eqn: JaxprEqn, starts: dict[int, Any], sizes: Sequence[int], clip: bool) -> Array | None:
+def _windows(
+    eqn: JaxprEqn, starts: dict[int, Any], sizes: Sequence[int], clip: bool
+) -> Array | None:
     """The rows under windows of `sizes` at `starts`, or None if that is all of them."""
     shape = _jaxprs.shape_of(eqn.invars[0])
-    partial = [axis for axis in starts if sizes[axis] < shape[axis] and axis < max(len(shape) - 1, 1)]
+    partial = [
+        axis for axis in starts if sizes[axis] < shape[axis] and axis < max(len(shape) - 1, 1)
+    ]
     if not partial:
         return None
     k, count = max(partial) + 1, max(jnp.size(start) for start in starts.values())
     wide = jnp.result_type(jnp.int32, *starts.values())
     corner = jnp.stack(
-        [jnp.broadcast_to(jnp.ravel(starts.get(axis, 0)), (count,)) for axis in range(k)], 1, dtype=wide
+        [jnp.broadcast_to(jnp.ravel(starts.get(axis, 0)), (count,)) for axis in range(k)],
+        1,
+        dtype=wide,
     )
     last = jnp.array([[shape[axis] - sizes[axis] for axis in range(k)]], wide)
     inside = jnp.clip(corner, 0, last)
@@ -128,7 +138,7 @@ def _windows(eqn: JaxprEqn, starts: dict[int, Any], sizes: Sequence[int], clip: 
 
 
 def _gather(eqn: JaxprEqn, indices: Any) -> Array | None:
-    numbers, indices = eqn.params["dimension_numbers"], jnp.asarray(indices)
+    numbers, indices = eqn.params["dimension_numbers"], jnp.asarray(replicated(indices))
     starts = {axis: indices[..., i] for i, axis in enumerate(numbers.start_index_map)}
     pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     starts |= {axis: lax.broadcasted_iota(jnp.int32, indices.shape[:-1], i) for axis, i in pairs}
@@ -192,7 +202,7 @@ def _scan(eqn: JaxprEqn, inputs: list[Any], whole: set[int]) -> tuple[list[Any],
 
 
 _PLACEMENT = frozenset({"sharding_constraint", "reshard"})
-_LOOKUPS: dict[str, Callable[..., Array | None]] = {
+_LOOKUPS: dict[str, Any] = {
     "gather": _gather,
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,

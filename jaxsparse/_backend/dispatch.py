@@ -1,4 +1,4 @@
-"""The operations on rows, each run by a kernel on the CPU if there is one, and by XLA otherwise."""
+"""The operations on rows, for tables on one device or on many."""
 
 import functools
 from collections.abc import Callable
@@ -6,84 +6,139 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from . import blocks, xla
+from . import device, shards, xla
 from .entries import Entries
-from .kernels import arrays, cpu_backend
-from .precision import widen
-from .rule import Step, arithmetic_dtype
+from .kernels import cpu_backend
+from .mesh import Layout, mesh_of, on_each_part, replicated, within
+from .rule import Step
 
 
 def sum_duplicates(entries: Entries) -> Entries:
-    """Summed entries whose padding holds zeros. Half precision becomes float32."""
-    if entries.slots == 0:
-        values = entries.values[:0].astype(widen(entries.values.dtype))
-        return Entries(entries.ids[:0], values, entries.table_rows, summed=True)
-    native = arrays.can_step(Step(), entries, None, ())
-    return _run(xla.sum_duplicates, arrays.sum_duplicates, native, entries)
+    """Summed entries whose padding holds zeros, on every device. Half precision becomes float32."""
+    return device.sum_duplicates(jax.tree.map(replicated, entries))
 
 
 def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]) -> Array:
-    """The rows that summed entries name. Padding reads as some row of the table."""
-    if len(rows) == 0 or table_rows == 0:
-        return jnp.zeros((len(rows), *row_shape), table.dtype)
-    return xla.read_rows(jnp.asarray(table), rows, table_rows, row_shape)
+    """The rows that summed entries name. Padding may read as anything."""
+    if not mesh_of(table) or table.size == 0 or len(rows) == 0:
+        return device.read_rows(table, rows, table_rows, row_shape)
+    return _across(_read, xla.read_rows, (table_rows, row_shape))(table, rows)
 
 
 def write_rows(table: Array, entries: Entries) -> Array:
     """The table with the rows of summed entries replaced."""
-    if entries.values.size == 0:
-        return jnp.asarray(table)
-    native = arrays.can_step(Step(), entries, table, ())
-    return _run(xla.write_rows, arrays.write_rows, native, table, entries)
+    if not mesh_of(table) or entries.values.size == 0:
+        return device.write_rows(table, entries)
+    return _across(_write, xla.write_rows)(table, entries)
 
 
 def add_rows(table: Array, entries: Entries, seed: Array | None = None) -> Array:
     """The table plus the entries, rounded once, and stochastically if there is a seed."""
-    if entries.values.size == 0:
-        return jnp.asarray(table)
-    native = arrays.can_step(Step(), entries, table, ())
-    return _run(xla.add_rows, arrays.add_rows, native, table, entries, seed)
+    if not mesh_of(table, entries) or entries.values.size == 0:
+        return device.add_rows(table, entries, seed)
+    return _across(_add, xla.add_rows)(table, entries, seed)
 
 
 def step_rows(
     step: Step, entries: Entries, param: Array | None, state: tuple[Array, ...]
 ) -> tuple[Entries, tuple[Array, ...]]:
     """The update, as summed entries, and the state after a step on the touched rows."""
-    if entries.values.size == 0:
-        summed = sum_duplicates(entries)
-        values = summed.values.astype(arithmetic_dtype(entries.values, param, *state))
-        return Entries(summed.ids, values, entries.table_rows, summed=True), state
-    native = arrays.can_step(step, entries, param, state) and cpu_backend() == "native"
-    on_cpu = arrays.step_rows if native else blocks.step_rows if blocks.helps(entries) else None
-    return _compiled(xla.step_rows, on_cpu)(step, entries, param, state)
+    if (
+        not mesh_of(entries, param, state)
+        or entries.values.size == 0
+        or (param is None and not state)
+    ):
+        return device.step_rows(step, jax.tree.map(replicated, entries), param, state)
+    return _across(_step, xla.step_rows)(step, entries, param, state)
 
 
-def _run(
-    portable: Callable[..., Any], kernel: Callable[..., Any], supported: bool, *args: Any
-) -> Any:
-    return _compiled(portable, kernel if supported and cpu_backend() == "native" else None)(*args)
+def full_like(
+    table: Array, value: ArrayLike, dtype: DTypeLike, dims: int, last: tuple[int, ...] = ()
+) -> Array:
+    """An array of `value`, with the table's first `dims` dimensions, cut as they are, then `last`."""
+    shape = (*jnp.shape(table)[:dims], *last)
+    if mesh_of(table):
+        return _full_like(table, jnp.asarray(value, dtype), shape, dims)
+    return jnp.full_like(table, jnp.asarray(value, dtype), dtype, shape)
+
+
+def cut_like(table: Array, x: Array, dims: int) -> Array:
+    """`x`, with its first `dims` dimensions cut as the table's are. Only needed while tracing."""
+    mesh = mesh_of(table)
+    if not mesh or not dims:
+        return x
+    table = jax.lax.stop_gradient(table)
+    with within(table):
+        placed = on_each_part(_second, mesh, [table, x], [table.ndim, dims], [1], ())[1][0]
+        # Using the table is what tells jit, outside jax.set_mesh, which devices are meant.
+        return placed if mesh.auto_axes else jax.lax.optimization_barrier((table, placed))[1]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), keep_unused=True)
+def _full_like(table: Array, value: Array, shape: tuple[int, ...], dims: int) -> Array:
+    with within(table):
+        return cut_like(table, jnp.broadcast_to(value, shape), dims)
+
+
+def _second(_: Layout, tables: list[Array], __: Any) -> tuple[None, list[Array]]:
+    return None, tables[1:]
+
+
+def _across(
+    sharded: Callable[..., Any], portable: Callable[..., Any], static: tuple[Any, ...] = ()
+) -> Callable[..., Any]:
+    return _compiled(sharded, portable, static, cpu_backend())
 
 
 @functools.cache
 def _compiled(
-    portable: Callable[..., Any], kernel: Callable[..., Any] | None
+    sharded: Callable[..., Any],
+    portable: Callable[..., Any],
+    static: tuple[Any, ...],
+    _backend: str,
 ) -> Callable[..., Any]:
-    """A CPU form has no derivative and no batching rule, so both come from its portable twin."""
-    if kernel is None:
-        return jax.jit(portable)
+    def run(*args: Any) -> Any:
+        with within(args):
+            if not mesh_of(args).auto_axes:
+                return sharded(*args, *static)
+            return device.twin(lambda *x: sharded(*x, *static), lambda *x: portable(*x, *static))(
+                *args
+            )
 
-    @jax.custom_batching.custom_vmap
-    def by_platform(*args: Any) -> Any:
-        return lax.platform_dependent(*args, cpu=kernel, default=portable)
+    return jax.jit(run)
 
-    @by_platform.def_vmap
-    def batch(_: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-        results = jax.vmap(portable, axes)(*args)
-        return results, jax.tree.map(lambda _: True, results)
 
-    twin = jax.custom_jvp(lambda *args: by_platform(*args))
-    twin.defjvp(lambda primals, tangents: jax.jvp(portable, primals, tangents))
-    return jax.jit(lambda *args: twin(*args))
+def _sparse_ndim(table: Array, entries: Entries) -> int:
+    return table.ndim - entries.values.ndim + 1
+
+
+def _read(table: Array, rows: Array, _: int, row_shape: tuple[int, ...]) -> Array:
+    local = functools.partial(shards.read_rows, table.ndim - len(row_shape))
+    return on_each_part(local, mesh_of(table), [table], [table.ndim], [], rows)[0]
+
+
+def _write(table: Array, entries: Entries) -> Array:
+    local = functools.partial(shards.write_rows, _sparse_ndim(table, entries))
+    return on_each_part(local, mesh_of(table), [table], [table.ndim], [0], entries)[1][0]
+
+
+def _add(table: Array, entries: Entries, seed: Array | None) -> Array:
+    local = functools.partial(shards.add_rows, _sparse_ndim(table, entries))
+    return on_each_part(
+        local, mesh_of(table, entries), [table], [table.ndim], [0], (entries, seed)
+    )[1][0]
+
+
+def _step(
+    step: Step, entries: Entries, param: Array | None, state: tuple[Array, ...]
+) -> tuple[Entries, tuple[Array, ...]]:
+    mesh, tables = mesh_of(entries, param, state), [*state, *([] if param is None else [param])]
+    summed = entries if entries.summed else sum_duplicates(entries)
+    k = tables[0].ndim - len(step.rule.row_shape(0, tables[0], entries.values.shape[1:]))
+    cut = [table.ndim - (i in step.rule.records) for i, table in enumerate(tables)]
+    local = functools.partial(shards.step_rows, k, cut)
+    update, new = on_each_part(local, mesh, tables, cut, range(len(state)), (step, summed))
+    return Entries(summed.ids, update, entries.table_rows, summed=True), tuple(new)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 _U32 = np.uint32
 
 
-def is_half(dtype: DTypeLike) -> bool:
+def is_half(dtype: DTypeLike | None) -> bool:
     return dtype in (jnp.bfloat16, jnp.float16)
 
 

@@ -32,6 +32,14 @@ class Rule:
     def needs_whole_rows(self) -> bool:
         return bool(self.per_row or self.records)
 
+    def row_shape(
+        self, position: int | None, table: Array, grad_row: tuple[int, ...]
+    ) -> tuple[int, ...]:
+        """The shape of one touched row of the state at `position`, or of the parameter."""
+        if position in self.records:
+            return (*grad_row[:-1], table.shape[-1])
+        return grad_row[:-1] if position in self.per_row else grad_row
+
 
 IDENTITY = Rule("identity", lambda grad: (grad,))
 

@@ -46,9 +46,7 @@ def _compact(ids: Array, keep: Array, count: int, slots: int) -> tuple[Array, Ar
     return padding.at[jnp.where(keep, places, slots)].set(ids, mode="drop"), places
 
 
-def read_rows(
-    table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]
-) -> Array:
+def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]) -> Array:
     """Padding reads as some row of the table."""
     if len(rows) == 1:
         # XLA makes a slice of a gather of one row, repeats it in every consumer, and then has to
@@ -80,9 +78,7 @@ def step_rows(
     shape = entries.values.shape[1:]
 
     def read(table: Array, position: int | None) -> Array:
-        row_shape = shape[:-1] if position in step.rule.per_row else shape
-        if position in step.rule.records:
-            row_shape = (*shape[:-1], table.shape[-1])
+        row_shape = step.rule.row_shape(position, table, shape)
         return read_rows(table, entries.ids, entries.table_rows, row_shape)
 
     old = [read(table, i) for i, table in enumerate(state)]

@@ -67,7 +67,7 @@ _PER_ROW_NESTEROV = Rule(
 class PerRowAdamState(NamedTuple):
     """Adam's state, with each row's number of touches."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     mu: Tree
     nu: Tree
     row_count: Tree

@@ -18,7 +18,7 @@ from . import lag
 from .apply import add_update
 from .averages import Decay
 from .lag import PERIOD, Run
-from .mechanism import Last, Tail, full_state, lazy, step_tree
+from .mechanism import Last, Tail, full_state, lazy, row_state_shape, step_tree
 from .scaling import Rate, expand_mask
 from .trees import Gradients, Tree, is_leaf, map_params, shape_of
 
@@ -50,7 +50,7 @@ EXACT_ADAMW = Rule("exact_adamw", _exact_adamw, records=(2,), reads_param=True)
 class ExactAdamWState(NamedTuple):
     """Adam's state, and the bookkeeping of lag.py."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     mu: Tree
     nu: Tree
     owed: Tree
@@ -88,17 +88,18 @@ def exact_adamw(
         lag.check_betas(float(first.keep), float(second.keep))
 
     def init(params: Tree) -> ExactAdamWState:
-        mu, rows = full_state(params, 0), full_state(params, 0, per_row=True)
+        mu = full_state(params, 0)
         leaves = [leaf.dtype for leaf in jax.tree.leaves(mu)]
         if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in leaves):
             raise TypeError("exact_adamw takes real parameters. Split complex ones into two parts.")
         dtype = jnp.result_type(jnp.float32, *leaves)
 
-        def records(zeros: Array, decays: bool) -> Array:
-            record = jnp.array([*Run(), 0 if decays else PERIOD], zeros.dtype)
-            return zeros[..., None] + jax.lax.expand_dims(record, range(zeros.ndim))
+        def records(moment: Array, decays: bool) -> Array:
+            record = jnp.array([*Run(), 0 if decays else PERIOD], moment.dtype)
+            dims = len(row_state_shape(moment.shape))
+            return _backend.full_like(moment, record, moment.dtype, dims, record.shape)
 
-        owed = jax.tree.map(records, rows, expand_mask(True if mask is None else mask, params))
+        owed = jax.tree.map(records, mu, expand_mask(True if mask is None else mask, params))
         history = jnp.tile(jnp.array([Run()], dtype), (2 * PERIOD, 1))
         count, clock = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         nu = full_state(params, 0)
@@ -115,14 +116,20 @@ def exact_adamw(
 
         grads = Gradients(updates)
         leaves = zip(grads.leaves, grads.align(params, "parameter"), strict=True)
-        updates = grads.as_updates(map_params(jnp.zeros_like, p) if g is None else g for g, p in leaves)
+        updates = grads.as_updates(
+            map_params(jnp.zeros_like, p) if g is None else g for g, p in leaves
+        )
         trees = [state.mu, state.nu, state.owed]
-        updates, (mu, nu, owed) = step_tree(Step(EXACT_ADAMW, hyper), updates, params, trees, Tail())
+        updates, (mu, nu, owed) = step_tree(
+            Step(EXACT_ADAMW, hyper), updates, params, trees, Tail()
+        )
 
         decays = jnp.where(jnp.arange(2 * PERIOD)[:, None] < PERIOD, decay, 0)
         run = Run.of_columns(state.history).then(Run.of_step(rate, decays, b1, b2, *corrections))
         history = jnp.concatenate(run, axis=1).astype(state.history.dtype)
-        history = history.at[jnp.stack([clock, clock + PERIOD])].set(jnp.array([Run()], history.dtype))
+        history = history.at[jnp.stack([clock, clock + PERIOD])].set(
+            jnp.array([Run()], history.dtype)
+        )
         # A dense step has just moved every anchor of its leaf.
         owed = grads.unflatten(
             _sweep(records, history, clock) if is_sparse(grad) else records
@@ -152,6 +159,7 @@ def catch_up(params: Tree, state: Any, rows: Tree = None) -> tuple[Tree, Any]:
     >>> jaxsparse.catch_up(table, state, jnp.array([2]))[0].tolist()
     [1.0, 1.0, 0.75]
     """
+    structure: Any
     nodes, structure = jax.tree.flatten(state, is_leaf=lambda x: isinstance(x, ExactAdamWState))
     places = [i for i, node in enumerate(nodes) if isinstance(node, ExactAdamWState)]
     if not places:
@@ -159,12 +167,14 @@ def catch_up(params: Tree, state: Any, rows: Tree = None) -> tuple[Tree, Any]:
             "This state holds no exact_adamw, and other optimizers leave no row behind. "
             "The order is catch_up(params, state, rows)."
         )
-    for i in places:
-        params, nodes[i] = _catch_up(params, nodes[i], rows)
+    with _backend.within(params):
+        for i in places:
+            params, nodes[i] = _catch_up(params, nodes[i], rows)
     return params, structure.unflatten(nodes)
 
 
 def _catch_up(params: Tree, state: ExactAdamWState, rows: Tree) -> tuple[Tree, ExactAdamWState]:
+    structure: Any
     pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_leaf)
     leaves = [leaf for _, leaf in pairs]
     mu, nu, owed = map(structure.flatten_up_to, (state.mu, state.nu, state.owed))
@@ -173,7 +183,8 @@ def _catch_up(params: Tree, state: ExactAdamWState, rows: Tree) -> tuple[Tree, E
     for i, ((path, leaf), ids) in enumerate(zip(pairs, wanted, strict=True)):
         if leaf is None or ids is None or isinstance(mu[i], optax.MaskedNode):
             continue
-        name, param, tables = jax.tree_util.keystr(path), stored(leaf), (mu[i], nu[i], owed[i])
+        name, param = jax.tree_util.keystr(path), stored(leaf)
+        tables: tuple[Array, ...] = mu[i], nu[i], owed[i]
         if shape_of(param) != mu[i].shape:
             raise ValueError(
                 f"The parameter {name} has shape {shape_of(param)}, but its state has shape "
@@ -187,15 +198,22 @@ def _catch_up(params: Tree, state: ExactAdamWState, rows: Tree) -> tuple[Tree, E
             change = SparseRows._from_entries(entries, mu[i].shape)
         leaves[i], (mu[i], nu[i], owed[i]) = add_update(leaf, change, None), tables
     new = map(structure.unflatten, (mu, nu, owed))
-    return structure.unflatten(leaves), state._replace(**dict(zip(("mu", "nu", "owed"), new, strict=True)))
+    return structure.unflatten(leaves), state._replace(
+        **dict(zip(("mu", "nu", "owed"), new, strict=True))
+    )
 
 
 def _ids_by_leaf(rows: Tree, params: Tree) -> list[Any]:
     def spread(part: Tree, own: Tree) -> list[Any]:
         if own is None or is_leaf(part) or jax.tree_util.all_leaves([part]):
             return [own] * len(jax.tree.leaves(part, is_leaf=is_leaf))
+        structure: Any
         children, structure = jax.tree.flatten(part, is_leaf=lambda x: x is not part)
-        return [x for pair in zip(children, structure.flatten_up_to(own), strict=True) for x in spread(*pair)]
+        return [
+            x
+            for pair in zip(children, structure.flatten_up_to(own), strict=True)
+            for x in spread(*pair)
+        ]
 
     try:
         return spread(params, rows)
@@ -207,7 +225,10 @@ def _ids_by_leaf(rows: Tree, params: Tree) -> list[Any]:
 
 def _entries(ids: Any, table: Array, name: str) -> Entries:
     """Entries of zeros for whole rows, which are what the records are kept for."""
-    columns = [as_integers(x, f"rows{name}") for x in (ids if isinstance(ids, tuple) else (ids,))]
+    columns = [
+        _backend.replicated(as_integers(x, f"rows{name}"))
+        for x in (ids if isinstance(ids, tuple) else (ids,))
+    ]
     if not 0 < len(columns) <= table.ndim:
         raise ValueError(
             f"rows{name} has {len(columns)} arrays of ids for a table of shape {table.shape}. "
@@ -225,7 +246,9 @@ def _sweep(records: Array, history: Array, clock: Array) -> Array:
     start, size = lag.swept_rows(count, clock)
     ids = jnp.minimum(start + jnp.arange(size, dtype=jnp.int32), count)
     entries = Entries(ids, jnp.zeros((size, 1), records.dtype), count, summed=True)
-    return _backend.step_rows(Step(lag.SWEEP, _timing(history, clock)), entries, None, (records,))[1][0]
+    return _backend.step_rows(Step(lag.SWEEP, _timing(history, clock)), entries, None, (records,))[
+        1
+    ][0]
 
 
 def _timing(history: Array, clock: Array) -> dict[str, Any]:

@@ -32,7 +32,7 @@ _RULE = Rule("ftrl", _ftrl, reads_param=True)
 
 
 class FtrlState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     linear: Tree
     sum_of_squares: Tree
 

@@ -11,6 +11,7 @@ Each step moves a few anchors up to the present, in turn, so that none is overta
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -73,7 +74,10 @@ def decays(record: Array, period: Array) -> Array:
 
 
 def _owed(record: Array, history: Array) -> Run:
-    since_anchor = history.at[record[..., -1].astype(jnp.int32)].get(mode="clip")
+    placed = jax.typeof(record).sharding
+    sharding = placed if placed.mesh.explicit_axes else None
+    anchors = record[..., -1].astype(jnp.int32)
+    since_anchor = history.at[anchors].get(mode="clip", out_sharding=sharding)
     return Run.of_columns(record).then(Run.of_columns(since_anchor))
 
 

@@ -52,9 +52,14 @@ def lift(tx: optax.GradientTransformation) -> Lazy:
     stock = optax.with_extra_args_support(tx)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        return _update(stock, Gradients(updates), state, params, extra)
+        with _backend.within(updates, state, params):
+            return _update(stock, Gradients(updates), state, params, extra)
 
-    return Lazy(lambda params: stock.init(map_params(_backend.widened, params)), update)  # type: ignore[arg-type]
+    def init(params: Tree) -> Any:
+        params = map_params(_backend.widened, params)
+        return _sharded_like(params, stock.init(params))
+
+    return Lazy(init, update)
 
 
 def chain(*txs: optax.GradientTransformation) -> Lazy:
@@ -70,6 +75,23 @@ def chain(*txs: optax.GradientTransformation) -> Lazy:
             "that absent rows catch up. Put clipping before it, and any scaling in its learning rate."
         )
     return (Last if txs and isinstance(txs[-1], Last) else Lazy)(*optax.chain(*map(lift, txs)))
+
+
+def _sharded_like(params: Tree, state: Any) -> Any:
+    """Under jit, `zeros_like` does not tell XLA to shard its result like its operand."""
+    tables = [
+        (path, p)
+        for path, p in jax.tree.leaves_with_path(params)
+        if isinstance(p, jax.core.Tracer) and _backend.mesh_of(p)
+    ]
+
+    def placed(path: Any, leaf: Any) -> Any:
+        for own, table in tables:
+            if path[len(path) - len(own) :] == own and shape_of(leaf) == table.shape:
+                return _backend.cut_like(table, leaf, table.ndim)
+        return leaf
+
+    return jax.tree.map_with_path(placed, state) if tables else state
 
 
 def _update(
@@ -95,6 +117,7 @@ def _update(
     dense_grads = [
         _stand_in(g, dense_params and dense_params[i]) for i, g in enumerate(grads.leaves)
     ]
+    structure: Any
     pairs, structure = jax.tree.flatten_with_path(state)
     old = [leaf for _, leaf in pairs]
     owners = _owners(tx, grads, dense_grads, pairs)
@@ -153,8 +176,16 @@ def _on_touched_rows(
     params: list[Any] | None,
 ) -> tuple[Any, Any]:
     """The operands of `dense_update` and its results, with tables cut down to their touched rows."""
+
+    def traced(owner: int | None, value: Any) -> Any:
+        if owner in tables:  # Its touched rows are on every device, however it is sharded.
+            value = jax.ShapeDtypeStruct(value.shape, value.dtype)
+        return jax.tree.map(_abstract, value)
+
     program, shapes = jax.make_jaxpr(dense_update, return_shape=True)(
-        *jax.tree.map(_abstract, (grads, old, params))
+        jax.tree.map(_abstract, grads),
+        list(map(traced, owners, old)),
+        params and [traced(i, value) for i, value in enumerate(params)],
     )
 
     def operand(owner: int | None, value: Any) -> Any:
@@ -178,10 +209,9 @@ def _stand_in(grad: Any, param: Tree) -> Tree:
 
 
 def _abstract(x: Any) -> Any:
-    dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
-    if isinstance(x, jax.ShapeDtypeStruct) or _backend.is_half(dtype):
-        return jax.ShapeDtypeStruct(x.shape, _backend.widen(dtype))
-    return x
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(x.shape, _backend.widen(x.dtype))
+    return _backend.widened(x)
 
 
 def _owners(
@@ -218,7 +248,9 @@ def _with_length(length: int, x: Any) -> jax.ShapeDtypeStruct:
 
 
 def _refuse_deferring(state: Any, table: str) -> None:
-    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, (*_DEFERRING, ExactAdamWState))):
+    for node in jax.tree.leaves(
+        state, is_leaf=lambda node: isinstance(node, (*_DEFERRING, ExactAdamWState))
+    ):
         if isinstance(node, ExactAdamWState):
             raise ValueError(
                 "exact_adamw cannot be lifted from inside an optax wrapper, and needs no lifting. "

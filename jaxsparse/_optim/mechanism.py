@@ -29,9 +29,10 @@ def lazy(
     init: Callable[[Tree], Any], update: Callable[[Tree, Any, Tree], tuple[Tree, Any]]
 ) -> Lazy:
     def ignoring_extras(updates: Tree, state: Any, params: Tree = None, **_: Any) -> Any:
-        return update(updates, state, params)
+        with _backend.within(updates, state, params):
+            return update(updates, state, params)
 
-    return Lazy(init, ignoring_extras)  # type: ignore[arg-type]
+    return Lazy(init, ignoring_extras)
 
 
 class Tail(NamedTuple):
@@ -102,14 +103,16 @@ def row_state_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 def full_state(
     params: Tree, value: ArrayLike, dtype: DTypeLike | None = None, *, per_row: bool = False
 ) -> Tree:
-    """An array for each parameter, by default of its type but at least float32."""
+    """An array for each parameter, sharded like it, by default of its type but at least float32."""
 
     def full(param: Array) -> Array:
-        own = _backend.widen(jnp.result_type(param))
-        if not per_row:
-            return jnp.full_like(param, value, dtype or own)
-        own = jnp.finfo(own).dtype if jnp.issubdtype(own, jnp.inexact) else own
-        return jnp.full(row_state_shape(jnp.shape(param)), value, dtype or own)
+        own, shape = _backend.widen(jnp.result_type(param)), jnp.shape(param)
+        if per_row:
+            shape = row_state_shape(shape)
+            own = jnp.finfo(own).dtype if jnp.issubdtype(own, jnp.inexact) else own
+        return _backend.full_like(
+            param, value, jax.dtypes.canonicalize_dtype(dtype or own), len(shape)
+        )
 
     return map_params(full, params)
 

@@ -33,7 +33,7 @@ _RULE = Rule("partial_rowwise_adam", _partial_rowwise_adam, per_row=(1,))
 
 
 class PartialRowwiseAdamState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     mu: Tree
     nu: Tree
 

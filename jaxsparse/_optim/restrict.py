@@ -60,7 +60,7 @@ class Touched:
         if value.size == math.prod(row_shape):
             return Rows(self, value.reshape(1, *row_shape), absent_known=True)
         indices = tuple(unravel(self.rows, self.sparse_shape).T)
-        return Rows(self, jnp.asarray(value).at[indices].get(mode="clip"), absent_known=False)
+        return Rows(self, _backend.take(value, indices), absent_known=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

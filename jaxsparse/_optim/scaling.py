@@ -1,6 +1,6 @@
 """Learning rates and weight decay, alone or fused behind a rule."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import optax
@@ -9,7 +9,7 @@ from .._backend import Step
 from .mechanism import Core, Lazy, Tail, lazy, step_tree
 from .trees import Tree, is_leaf, map_params
 
-Rate = optax.ScalarOrSchedule
+Rate: TypeAlias = optax.ScalarOrSchedule
 
 
 def scale_by_learning_rate(learning_rate: Rate | None = None, *, flip_sign: bool = True) -> Lazy:
@@ -63,7 +63,9 @@ PLAIN = Core(
 
 
 def alone(core: Core) -> Lazy:
-    return lazy(core.init, lambda *args: core.update(*args, Tail()))
+    return lazy(
+        core.init, lambda updates, state, params: core.update(updates, state, params, Tail())
+    )
 
 
 def with_rate(core: Core, learning_rate: Rate | None) -> Lazy:

@@ -28,6 +28,7 @@ class Gradients:
     """The leaves of a tree of gradients or updates. A leaf that has none is `None`."""
 
     def __init__(self, tree: Tree) -> None:
+        self._structure: Any
         pairs, self._structure = jax.tree.flatten_with_path(tree, is_leaf=is_leaf)
         self._paths = [path for path, _ in pairs]
         self._given = [leaf for _, leaf in pairs]

@@ -1,5 +1,6 @@
 """SparseRows and its algebra."""
 
+from .collectives import pmean, psum
 from .sparse_rows import SparseRows, is_sparse, sparse_mask
 
-__all__ = ["SparseRows", "is_sparse", "sparse_mask"]
+__all__ = ["SparseRows", "is_sparse", "pmean", "psum", "sparse_mask"]

@@ -36,7 +36,7 @@ def values_at(operand: Any, like: SparseRows) -> Any:
     if padded[:k] == shape[:k]:
         return _backend.read_rows(operand, entries.ids, entries.table_rows, padded[k:])
     indices = tuple(unravel(entries.ids, shape[:k]).T)
-    return operand.reshape(padded).at[indices].get(mode="clip")
+    return _backend.take(operand.reshape(padded), indices)
 
 
 def add(x: SparseRows, y: SparseRows) -> SparseRows:

@@ -68,6 +68,7 @@ class SparseRows(metaclass=_Advising):
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
         shape = tuple(map(operator.index, shape))
         indices, values = as_integers(indices, "indices"), jnp.asarray(values)
+        indices, values = _backend.replicated(indices), _backend.replicated(values)
         sparse_ndim = _check_shapes(indices.shape, values.shape, shape)
         count = count_rows(shape[:sparse_ndim])
         if not jnp.issubdtype(values.dtype, jnp.inexact):
@@ -197,10 +198,10 @@ class SparseRows(metaclass=_Advising):
             algebra.refuse_dense_result("-", other)
         return algebra.add(self, -other)
 
-    def __radd__(self, dense: ArrayLike) -> Array:
+    def __radd__(self, dense: Any) -> Array:
         return algebra.add_to_dense(dense, self)
 
-    def __rsub__(self, dense: ArrayLike) -> Array:
+    def __rsub__(self, dense: Any) -> Array:
         return algebra.add_to_dense(dense, -self)
 
     def __mul__(self, other: ArrayLike | SparseRows) -> SparseRows:
@@ -218,7 +219,7 @@ class SparseRows(metaclass=_Advising):
             )
         return self.map(operator.truediv, scalar)
 
-    def __rtruediv__(self, _: ArrayLike) -> NoReturn:
+    def __rtruediv__(self, _: Any) -> NoReturn:
         raise TypeError(
             "Dividing by SparseRows would divide by its absent rows, which are zero. "
             "To divide by the stored values, write x.map(lambda x, y: y / x, y)."

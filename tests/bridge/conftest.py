@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 
 import pytest
@@ -12,7 +13,6 @@ def device():
     import jax
     import torch
 
-    with torch.device(
-        "cuda" if torch.cuda.is_available() and jax.default_backend() == "gpu" else "cpu"
-    ):
+    on_gpu = torch.cuda.is_available() and jax.default_backend() == "gpu"
+    with torch.device("cuda") if on_gpu else contextlib.nullcontext():
         yield

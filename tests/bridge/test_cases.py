@@ -99,7 +99,10 @@ def test_a_huge_csr_parameter_has_state_for_its_entries_alone():
 def test_a_sparse_parameter_reads_any_gradient_at_its_own_pattern():
     param = nn.Parameter(torch.eye(3).to_sparse())
     optimizer = ours.SGD([param], lr=1.0)
-    step(optimizer, param, torch.ones(3, 3), coo([[0, 0, 0, 2], [0, 0, 1, 1]], 1, param))
+    torch.mm(param, torch.eye(3)).sum().backward()
+    assert param.grad.layout == torch.strided
+    optimizer.step()
+    step(optimizer, param, coo([[0, 0, 0, 2], [0, 0, 1, 1]], 1, param))
     assert_close(param.detach().to_dense(), torch.diag(torch.tensor([-2.0, 0, 0])))
 
 

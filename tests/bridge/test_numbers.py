@@ -216,7 +216,7 @@ def test_clipping_scales_shared_values_once_and_reports_nan():
     layers, ids = [nn.Embedding(5, 1, sparse=True) for _ in range(2)], torch.tensor([1, 2])
     ((layers[0](ids) + layers[1](ids)) * 3).sum().backward()
     params = [layer.weight for layer in layers]
-    assert ours.clip_grad_norm_(params, 3) == 6
+    assert_close(ours.clip_grad_norm_(params, 3), 6)
     assert_close(ours.get_total_norm(p.grad for p in params), 3)
     params[0].grad = coo([1], float("nan"), params[0])
     with pytest.raises(RuntimeError, match="non-finite"):

@@ -199,11 +199,15 @@ def test_the_step_lowers_for_cuda_without_cpu_code(name, backend):
     assert ("jaxsparse_step" in on_cpu) == (backend == "native")
 
 
+def matrices(params):
+    return {name: leaf.ndim > 1 for name, leaf in params.items()}
+
+
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 5)
 LIKE_OPTAX = [
     ("adam", (0.1,), {}),
     ("adam", (SCHEDULE, 0.8, 0.9, 1e-3, 1e-4), {"nesterov": True}),
-    ("adamw", (SCHEDULE,), {"weight_decay": SCHEDULE, "mask": lambda p: {k: v.ndim > 1 for k, v in p.items()}}),
+    ("adamw", (SCHEDULE,), {"weight_decay": SCHEDULE, "mask": matrices}),
     ("adamw", (0.1,), {"weight_decay": 0.5, "mask": {"t": False, "b": True, "s": True, "z": False}}),
     ("adagrad", (SCHEDULE, 0.0), {}),
     ("sgd", (0.1,), {}),

@@ -1,5 +1,5 @@
 """One rule a primitive. A primitive without one has a dense result, so a gap is never wrong."""
 
-from . import arithmetic, control, layout, lookups
+from . import arithmetic, control, devices, layout, lookups
 
-__all__ = ["arithmetic", "control", "layout", "lookups"]
+__all__ = ["arithmetic", "control", "devices", "layout", "lookups"]

@@ -4,11 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from ..._backend import widened
+from ..._backend import mesh_of, take, widened
 from ..._jaxprs import shape_of
 from ..forms import Dense, Form, Piece, Sum, Value, add, blocked, each
 from ..interpreter import form_rule, rule
@@ -30,7 +31,7 @@ def _neg(eqn: JaxprEqn, x: Value) -> Form:
     return _on_values(eqn, x.form, operator.neg)
 
 
-@form_rule("copy", "name", "sharding_constraint", "reshard", "mesh_cast")
+@form_rule("copy", "name")
 def _identity(_: JaxprEqn, x: Value) -> Form:
     return x.form
 
@@ -88,7 +89,9 @@ def _reduce_sum(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
             total += piece.values.sum(axis=0)
         else:
             total = total.at[tuple(piece.indices.T)].add(piece.values, mode="drop")
-    dtype = inputs[0].array.dtype
+    dtype, mesh = inputs[0].array.dtype, mesh_of(inputs[0].array)
+    if mesh and mesh.explicit_axes:
+        total = jax.sharding.reshard(total, eqn.outvars[0].aval.sharding)  # type: ignore[attr-defined]
     # Without whole rows it is more likely a bias, of whose layer some outputs were picked.
     if all(0 < piece.k < total.ndim for piece in pieces):
         summed = Sum(tuple(piece.having(values=piece.values.astype(dtype)) for piece in pieces))
@@ -125,7 +128,7 @@ def _with_operand(
     def combined(piece: Piece) -> Piece:
         at = operand
         if jnp.ndim(operand):
-            at = jnp.asarray(operand).at[tuple(piece.indices.T)].get(mode="clip")
+            at = take(operand, tuple(piece.indices.T))
         return piece.having(values=f(piece.values, at))
 
     return each(eqn, form, combined)

@@ -89,7 +89,7 @@ def _scan(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
     fixed = [Value(x.array, _settled(eqn, x.form)) for x in inputs[:consts]]
     totals = [(object(),) for _ in init]
 
-    def body(carry: list[Any], row: list[Any]) -> tuple[list[Any], tuple[list[Any], list[Form]]]:
+    def body(carry: list[Any], row: Any) -> tuple[list[Any], Any]:
         running = [Value(x, Sum((), total)) for x, total in zip(carry, totals, strict=True)]
         results = evaluate(
             eqn.params["jaxpr"], [*fixed, *running, *(Value(x, Dense()) for x in row)]
@@ -103,8 +103,8 @@ def _scan(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
 
     def run() -> tuple[list[Any], list[Form]]:
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        carry, (ys, forms) = lax.scan(body, [x.array for x in init], xs, **options)
-        return [*carry, *ys], forms
+        carry, stacked = lax.scan(body, [x.array for x in init], xs, **options)
+        return [*carry, *stacked[0]], stacked[1]
 
     forms = jax.eval_shape(lambda: run()[1])
     if any(isinstance(form, Sum) and form.pieces for form in forms):

@@ -67,7 +67,10 @@ def _transpose(eqn: JaxprEqn, x: Value) -> Form:
 
 @form_rule("concatenate", "stack")
 def _join(eqn: JaxprEqn, *parts: Value) -> Form:
-    shape, axis = shape_of(eqn.outvars[0]), eqn.params.get("dimension", eqn.params.get("axis"))
+    shape, axis = (
+        shape_of(eqn.outvars[0]),
+        eqn.params["axis" if "axis" in eqn.params else "dimension"],
+    )
     forms, corner = [], [0] * len(shape)
     for atom, part in zip(eqn.invars, parts, strict=True):
         own, form = shape_of(atom), part.form

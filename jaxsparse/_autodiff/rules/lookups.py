@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
-from ..._backend import MAX_ROWS
+from ..._backend import MAX_ROWS, replicated
 from ..._jaxprs import shape_of
 from ..forms import Dense, Form, Piece, Sum, Value, add, blocked, each, is_zero
 from ..interpreter import form_rule
@@ -27,9 +27,13 @@ def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) 
     sizes = iter(updates.array.shape[axis] for axis in window_axes)
     single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     window = [1 if axis in single else next(sizes) for axis in range(len(shape))]
-    blocks = jnp.transpose(updates.array, batch_axes + window_axes).reshape(count, *window)
+    blocks = jnp.transpose(replicated(updates.array), batch_axes + window_axes).reshape(
+        count, *window
+    )
 
-    columns = jnp.reshape(indices.array, (count, len(numbers.scatter_dims_to_operand_dims)))
+    columns = jnp.reshape(
+        replicated(indices.array), (count, len(numbers.scatter_dims_to_operand_dims))
+    )
     starts = {axis: columns[:, i] for i, axis in enumerate(numbers.scatter_dims_to_operand_dims)}
     for axis, source in zip(
         numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
@@ -61,7 +65,9 @@ def _dynamic_update_slice(eqn: JaxprEqn, operand: Value, update: Value, *starts:
         return each(eqn, update.form, lambda piece: place(piece, window, shape, corner))
     corners = {axis: jnp.reshape(x.array, 1) for axis, x in enumerate(starts)}
     static = all(isinstance(atom, Literal) for atom in eqn.invars[2:])
-    return _blocks(eqn, jnp.expand_dims(update.array, 0), corners, clip=True, looked_up=not static)
+    return _blocks(
+        eqn, jnp.expand_dims(replicated(update.array), 0), corners, clip=True, looked_up=not static
+    )
 
 
 @form_rule("pad")
@@ -76,7 +82,7 @@ def _pad(eqn: JaxprEqn, operand: Value, filler: Value) -> Form:
         if 2 * math.prod(window[:k]) > math.prod(shape[:k]):
             return blocked(eqn, [form])  # A slice of most rows is a dense use.
         rows = jnp.arange(window[0], dtype=jnp.int32)[:, None]
-        form = Sum((Piece(rows, jnp.asarray(operand.array), looked_up=False).finer(k),))
+        form = Sum((Piece(rows, jnp.asarray(replicated(operand.array)), looked_up=False).finer(k),))
     corner, strides = [int(low) for low, _, _ in config], [int(gap) + 1 for _, _, gap in config]
     return each(eqn, form, lambda piece: place(piece, window, shape, corner, strides))
 

@@ -32,17 +32,19 @@ Matrix MatrixOf(const ffi::AnyBuffer& buffer, int64_t rows) {
 
 Scalars ScalarsOf(const ffi::AnyBuffer& buffer) {
   const size_t count = buffer.element_count();
-  return buffer.element_type() == ffi::F64 ? jaxsparse::ScalarsOf(buffer.typed_data<double>(), count)
-                                           : jaxsparse::ScalarsOf(buffer.typed_data<float>(), count);
+  return buffer.element_type() == ffi::F64
+             ? jaxsparse::ScalarsOf(buffer.typed_data<double>(), count)
+             : jaxsparse::ScalarsOf(buffer.typed_data<float>(), count);
 }
 
 // `tables` are the parameter, if any, and then the state. Those that are written come last, and
 // are aliased to the results after `rows` and `update`, so writing the operand writes the result.
 ffi::Error StepArrays(ffi::ThreadPool threads, int32_t rule, int32_t flags, int64_t table_rows,
-                      int64_t last_axis, bool has_param, ffi::AnyBuffer scalars, ffi::AnyBuffer history,
-                      ffi::Buffer<ffi::U32> seed, ffi::Buffer<ffi::S32> ids, ffi::AnyBuffer grad,
-                      ffi::RemainingArgs tables, ffi::ResultBuffer<ffi::S32> rows,
-                      ffi::Result<ffi::AnyBuffer> update, ffi::RemainingRets written) {
+                      int64_t last_axis, bool has_param, ffi::AnyBuffer scalars,
+                      ffi::AnyBuffer history, ffi::Buffer<ffi::U32> seed, ffi::Buffer<ffi::S32> ids,
+                      ffi::AnyBuffer grad, ffi::RemainingArgs tables,
+                      ffi::ResultBuffer<ffi::S32> rows, ffi::Result<ffi::AnyBuffer> update,
+                      ffi::RemainingRets written) {
   Job job;
   job.rule = static_cast<RuleId>(rule), job.flags = flags;
   job.arithmetic = TypeOf(scalars.element_type());
@@ -83,7 +85,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_step, jaxsparse::StepArrays,
                                   .Attr<int64_t>("table_rows")
                                   .Attr<int64_t>("last_axis")
                                   .Attr<bool>("has_param")
-.Arg<xla::ffi::AnyBuffer>()
+                                  .Arg<xla::ffi::AnyBuffer>()
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .Arg<xla::ffi::Buffer<xla::ffi::U32>>()
                                   .Arg<xla::ffi::Buffer<xla::ffi::S32>>()

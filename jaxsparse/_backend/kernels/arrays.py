@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from ..entries import Entries
+from ..mesh import varying_alike
 from ..precision import is_half
 from ..rule import Step, arithmetic_dtype
 from ._protocol import RULE_IDS, TWINS, Flag, flags_of, scalars_of
@@ -68,11 +69,17 @@ def _call(
         entries.values if step.rule.reads_grad else np.zeros(0, dtype),
         *tables,
     ]
-    first_written = len(operands) - len(written)
+    operands = varying_alike(operands)
+    first_written, typed = len(operands) - len(written), jax.typeof(entries.values)
+    shapes = [((0 if entries.summed else slots,), jnp.int32), ((slots, *row_shape), dtype)]
     results = [
-        jax.ShapeDtypeStruct((0 if entries.summed else slots,), jnp.int32),
-        jax.ShapeDtypeStruct((slots, *row_shape), dtype),
-        *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands[first_written:]),
+        typed.update(
+            shape=shape,
+            dtype=np.dtype(own),
+            weak_type=False,
+            sharding=typed.sharding.update(spec=jax.P()),
+        )
+        for shape, own in [*shapes, *((x.shape, x.dtype) for x in written)]
     ]
     aliases = {first_written + i: 2 + i for i in range(len(written))}
     rows, update, *new = jax.ffi.ffi_call("jaxsparse_step", results, input_output_aliases=aliases)(

@@ -81,9 +81,8 @@ int64_t Grouper::GroupBySorting(int64_t count, uint32_t low, uint32_t range) {
 }
 
 Groups AlreadyGrouped(const int32_t* ids, int64_t count, int64_t table_rows) {
-  const int32_t* begin = std::find_if(ids, ids + count, [](int32_t id) { return id >= 0; });
   const auto outside = [table_rows](int32_t id) { return id < 0 || id >= table_rows; };
-  return {std::find_if(begin, ids + count, outside) - begin, begin, nullptr, nullptr, begin - ids};
+  return {std::find_if(ids, ids + count, outside) - ids, ids};
 }
 
 std::vector<uint32_t> SplitRows(const int32_t* ids, int64_t count, int64_t table_rows, int parts) {

@@ -11,10 +11,9 @@ struct Groups {
   int64_t size = 0;
   const int32_t* rows = nullptr;
   // Row i sums the gradient's entries order[starts[i]] to order[starts[i + 1] - 1], which rise, so
-  // that no sum depends on how the work is divided. Both are null if row i is entry first_entry + i.
+  // that no sum depends on how the work is divided. Both are null if row i is simply entry i.
   const uint32_t* starts = nullptr;
   const uint32_t* order = nullptr;
-  int64_t first_entry = 0;
 };
 
 // Owns the memory behind a Groups, and keeps it for the next call: fresh pages cost more than a
@@ -34,7 +33,7 @@ class Grouper {
   std::vector<int32_t> rows_;
 };
 
-// The groups of ids that are sorted and distinct already, with any padding at either end.
+// The groups of ids that are sorted and distinct already.
 Groups AlreadyGrouped(const int32_t* ids, int64_t count, int64_t table_rows);
 
 // parts + 1 bounds that cut the table into ranges with about as many ids each.

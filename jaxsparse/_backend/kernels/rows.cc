@@ -73,7 +73,7 @@ void ApplyRule(const Job& job, const Block& block, const Operands<T>& operands) 
     }
   };
   Rule::kRowwise ? block.ForEachRow(step, first, second, third)
- : block.ForEachRow(step, first, second);
+                 : block.ForEachRow(step, first, second);
 }
 
 // Takes each block through a few tight loops. A single loop that did everything would be too long
@@ -129,7 +129,7 @@ class Stepper {
     const Matrix grad = job_.grad;
     const uint32_t *starts = chunk_.groups.starts, *order = chunk_.groups.order;
     if (!grad.data) return sums;  // Only for a rule that reads none.
-    if (!starts && !IsHalf(grad)) return RowOf(grad, chunk_.groups.first_entry + begin, Full<T>{});
+    if (!starts && !IsHalf(grad)) return RowOf(grad, begin, Full<T>{});
     const int64_t width = width_, ahead = ahead_;
     ForEach((end - begin) * width, [=](int64_t j) { sums[j] = 0; });
     WithFormat<T>(grad, [&](auto format) {
@@ -137,7 +137,7 @@ class Stepper {
         const auto* from = RowOf(grad, entry, format);
         ForEach(size, [=](int64_t j) { sum[j] += format.Widen(from[j]); });
       };
-      if (!starts) return add(sums, chunk_.groups.first_entry + begin, (end - begin) * width);
+      if (!starts) return add(sums, begin, (end - begin) * width);
       const int64_t last = starts[end], readable = starts[chunk_.end];
       // One loop over entries, since a loop for each group would mispredict its end.
       for (int64_t at = starts[begin], group = begin; at < last; ++at) {
@@ -198,7 +198,9 @@ class Stepper {
     if (!job_.Has(kStochastic) || !IsHalf(table)) return Write</*kAdd=*/true>(table, block, values);
     const auto add = [&](auto format) {
       Store</*kAdd=*/true>(table, block, values, format, [=, seed = job_.seed](int64_t row) {
-        return [=, noise = RowNoise(seed, row)](T x, int64_t j) { return format.Stochastic(x, noise(j)); };
+        return [=, noise = RowNoise(seed, row)](T x, int64_t j) {
+          return format.Stochastic(x, noise(j));
+        };
       });
     };
     table.type == Type::kBF16 ? add(BFloat16{}) : add(Float16{});

@@ -1,0 +1,142 @@
+"""The kernels against the XLA form. CI also runs this file under the sanitizers."""
+
+import concurrent.futures
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxsparse
+from jaxsparse import SparseRows
+from jaxsparse._backend.kernels import library
+from jaxsparse._backend.kernels._protocol import INSTRUCTION_SETS
+from tests.helpers import assert_close, assert_same_bits, normal
+
+pytestmark = pytest.mark.usefixtures("native")
+RULES = {
+    "sgd": jaxsparse.sgd(0.1),
+    "momentum": jaxsparse.sgd(0.1, 0.9),
+    "nesterov": jaxsparse.sgd(0.1, 0.9, True, "float16"),
+    "adam": jaxsparse.adam(0.1, eps=1e-3, mu_dtype="bfloat16"),
+    "nadamw": jaxsparse.adamw(0.1, eps=1e-3, weight_decay=0.1, nesterov=True),
+    "per_row": jaxsparse.adam(0.1, eps=1e-3, per_row_count=True),
+    "per_row_nadam": jaxsparse.adam(0.1, eps=1e-3, per_row_count=True, nesterov=True),
+    "adagrad": jaxsparse.adagrad(0.1),
+    "torch_adagrad": jaxsparse.adagrad(0.1, eps_in_sqrt=False),
+    "rowwise": jaxsparse.rowwise_adagrad(0.1, eps=1e-3),
+    "partial": jaxsparse.partial_rowwise_adam(0.1, eps=1e-3),
+    "ftrl": jaxsparse.ftrl(0.1, l1=0.1),
+    "exact": jaxsparse.exact_adamw(0.1, eps=1e-3, weight_decay=0.1),
+}
+
+
+def each_instruction_set():
+    """The last one that the processor has is the best, and stays chosen."""
+    for number, name in enumerate(INSTRUCTION_SETS):
+        if library().jaxsparse_use_instruction_set(number):
+            yield name
+
+
+def program(name):
+    def step(table, state, ids, values):
+        if name == "exact":
+            table, state = jaxsparse.catch_up(table, state, ids // 2)
+        updates, state = RULES[name].update(SparseRows(ids, values, table.shape), state, table)
+        return jaxsparse.apply_updates(table, updates, key=jax.random.key(0)), state, updates.values
+
+    return jax.jit(step)
+
+
+def draw_ids(rng, rows, count, pattern):
+    ids = {
+        "uniform": rng.integers(-1, rows + 1, count),
+        "skewed": rng.zipf(1.2, count) % rows,
+        "last_row": np.full(count, rows - 1),
+        "wild": rng.choice([-(2**31), 2**31 - 1, rows, -1, 0], count),
+    }
+    return ids[pattern].astype(np.int32)
+
+
+@pytest.mark.parametrize("name", RULES)
+@settings(max_examples=4)
+@given(
+    size=st.sampled_from([(9_000, 9_001), (3, 1), (50_000, 300), (40, 9_001)]),
+    row=st.one_of(st.sampled_from([(19,), (), (2, 17)]), st.tuples(st.integers(1, 70))),
+    pattern=st.sampled_from(["uniform", "skewed", "last_row", "wild"]),
+    dtype=st.sampled_from(["float32", "bfloat16", "float16", "float64"]),
+)
+def test_every_instruction_set_matches_xla(name, size, row, pattern, dtype):
+    (rows, count), rng = size, np.random.default_rng(0)
+    with jax.enable_x64(dtype == "float64"):
+        table, step = jnp.array(normal(0, rows, *row).astype(dtype)), program(name)
+        batches = [
+            (draw_ids(rng, rows, count, pattern), normal(i, count, *row).astype(dtype))
+            for i in (1, 2)
+        ]
+        operands = *step(table, RULES[name].init(table), *batches[0])[:2], *batches[1]
+        results = [jax.block_until_ready(step(*operands)) for _ in each_instruction_set()]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("JAXSPARSE_CPU_BACKEND", "xla")
+            expected = program(name)(*operands)
+    assert_same_bits(results[1:], results[:-1])
+    for actual, wanted in zip(jax.tree.leaves(results[0]), jax.tree.leaves(expected), strict=True):
+        # A float32 rounding error can tip a half-precision result to its neighbour.
+        half = "16" in actual.dtype.name or (name == "exact" and "16" in dtype)
+        tolerance = 2**-7 if half else 1e-11 if dtype == "float64" else 1e-4
+        assert_close(actual, wanted, tolerance, tolerance / 10)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_every_half_precision_number_is_rounded_as_xla_rounds_it(dtype, stochastic, monkeypatch):
+    table = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype)).reshape(256, 256)
+    with np.errstate(all="ignore"):
+        wide = table.astype(np.float32)
+        gap = float(jnp.finfo(dtype).eps) * 2 ** np.floor(np.log2(np.abs(wide)))
+        changes = [np.nan_to_num(gap * factor, posinf=0) for factor in (0, 0.5, 0.3, -1.5)]
+    changes += [normal(0, 256, 256) * scale for scale in (1e-7, 1e4)]
+
+    def moved():
+        key = jax.random.key(0) if stochastic else None
+        updates = (SparseRows(np.arange(256), change, table.shape) for change in changes)
+        return np.array(
+            [jaxsparse.apply_updates(table, u, key=key).astype("float32") for u in updates]
+        )
+
+    results = [moved() for _ in each_instruction_set()]
+    monkeypatch.setenv("JAXSPARSE_CPU_BACKEND", "xla")
+    for result in results:
+        np.testing.assert_array_equal(result, moved())
+
+
+@pytest.mark.parametrize("rows", [1, 100, 70_000, 2**31 - 1])
+@pytest.mark.parametrize("pattern", ["uniform", "skewed", "last_row", "wild"])
+def test_grouping_in_parallel_finds_every_row(rows, pattern):
+    ids, values = draw_ids(np.random.default_rng(0), rows, 40_000, pattern), np.arange(40_000) % 7
+    x = SparseRows(jnp.array(ids), values.astype(np.float32), (rows,))
+    inside = (ids >= 0) & (ids < rows)
+    expected, places = np.unique(ids[inside], return_inverse=True)
+    padding = len(x.indices) - len(expected)
+    np.testing.assert_array_equal(x.indices, np.pad(expected, (0, padding), constant_values=rows))
+    np.testing.assert_array_equal(
+        x.values, np.pad(np.bincount(places, values[inside]), (0, padding))
+    )
+
+
+def test_python_threads_do_not_disturb_each_other():
+    step = program("nadamw")
+
+    def train(seed):
+        rng, table = np.random.default_rng(seed), jnp.zeros((5_000, 16))
+        state = RULES["nadamw"].init(table)
+        for i in range(8):
+            table, state, _ = step(
+                table, state, draw_ids(rng, 5_000, 10_000, "uniform"), normal(i, 10_000, 16)
+            )
+        return np.array(table)
+
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        assert_same_bits(list(pool.map(train, range(6))), list(map(train, range(6))))

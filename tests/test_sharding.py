@@ -1,0 +1,256 @@
+"""On four virtual devices, which JAX can only be given before it starts. So unless this process has
+them, one test runs the others in a process that does."""
+
+import functools
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxsparse
+from tests.helpers import TABLE_BYTES, assert_close, assert_same_bits, normal, run_python, take_step
+
+HAS_FOUR = jax.device_count() == 4
+needs_four = pytest.mark.skipif(not HAS_FOUR, reason="runs in test_on_four_devices")
+
+
+@pytest.mark.parametrize("part", ["native", "xla"])
+def test_on_four_devices(part):
+    environment = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    output = run_python(
+        "-m", "pytest", "-q", __file__, "-k", f"{part} and not on_four", **environment
+    )
+    assert re.search(r"\d+ (passed|skipped)", output)
+
+
+KINDS = {
+    "auto": (AxisType.Auto,) * 2,
+    "explicit": (AxisType.Explicit,) * 2,
+    "mixed": (AxisType.Explicit, AxisType.Auto),
+}
+LAYOUTS = {
+    "rows": P(("x", "y")),
+    "columns": P(None, ("x", "y")),
+    "both": P("x", "y"),
+    "replicated": P(),
+}
+OPTIMIZERS = {
+    "adam": optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adamw(0.05)),
+    "per_row": jaxsparse.adam(0.05, per_row_count=True),
+    "adagrad": jaxsparse.adagrad(0.1),
+    "sgd": jaxsparse.sgd(0.05),
+    "momentum": jaxsparse.sgd(0.05, 0.9),
+    "rowwise": jaxsparse.rowwise_adagrad(0.1),
+    "partial": jaxsparse.partial_rowwise_adam(0.05, weight_decay=0.1),
+    "ftrl": jaxsparse.ftrl(0.1, l1=0.01),
+    "lifted": jaxsparse.chain(
+        optax.clip_by_global_norm(1.0), optax.adabelief(0.01), optax.add_decayed_weights(0.01)
+    ),
+    "exact": jaxsparse.exact_adamw(0.05, weight_decay=0.1),
+}
+PURE = "auto", "explicit"
+CASES = [
+    *itertools.product(PURE, LAYOUTS, (P(), P(("x", "y"))), ["adam"]),
+    *itertools.product(PURE, ["rows"], [P("x")], [name for name in OPTIMIZERS if name != "adam"]),
+    *itertools.product(PURE, ["both"], [P("x")], ["rowwise", "partial", "lifted", "exact"]),
+    ("mixed", "both", P("x"), "adam"),
+]
+each_case = pytest.mark.parametrize(("kind", "layout", "batch", "name"), CASES, ids=str)
+
+
+def loss(params, ids, targets):
+    bags = jaxsparse.embedding_bag(params["table"], ids, combiner="mean")
+    return jnp.mean(jnp.sum((bags * params["scale"][None, :] - targets) ** 2, axis=1))
+
+
+def make_step(name):
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, *batch):
+        if name == "exact":
+            params, state = jaxsparse.catch_up(
+                params, state, jaxsparse.rows_read(loss)(params, *batch)
+            )
+        grads = jaxsparse.grad(loss, sparse={"table": True, "scale": False})(params, *batch)
+        return take_step(OPTIMIZERS[name], params, state, grads)
+
+    return step
+
+
+def train(name, place, place_batch, init):
+    params = place({"table": normal(0, 64, 8), "scale": np.ones(8, np.float32)})
+    step, state, rng = make_step(name), init(params), np.random.default_rng(0)
+    for i in range(50):
+        # Some steps have every id on one shard, and the last shard never has any.
+        ids = rng.integers(-1, 16 if i % 3 else 48, (8, 3), np.int32)
+        params, state = jax.block_until_ready(
+            step(params, state, *place_batch((ids, normal(i, 8, 8))))
+        )
+    return jaxsparse.catch_up(params, state) if name == "exact" else (params, state)
+
+
+@functools.cache
+def on_one_device(name):
+    return jax.tree.map(
+        np.array, train(name, jax.device_put, jax.device_put, OPTIMIZERS[name].init)
+    )
+
+
+def shardings(kind, layout, batch):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), KINDS[kind])
+    params = {"table": NamedSharding(mesh, LAYOUTS[layout]), "scale": NamedSharding(mesh, P())}
+    return params, NamedSharding(mesh, batch)
+
+
+def assert_replicas_agree(tree):
+    for leaf in jax.tree.leaves(tree):
+        parts = {}
+        for shard in leaf.addressable_shards:
+            assert_same_bits(shard.data, parts.setdefault(str(shard.index), shard.data))
+
+
+@needs_four
+@each_case
+def test_fifty_steps_give_the_single_device_result(backend, kind, layout, batch, name):
+    places = shardings(kind, layout, batch)
+    put = [functools.partial(jax.device_put, device=place) for place in places]
+    result = train(name, *put, jax.jit(OPTIMIZERS[name].init))
+    assert_close(result, on_one_device(name), rtol=1e-4, atol=2e-5)
+    assert result[0]["table"].sharding.is_equivalent_to(places[0]["table"], 2)
+    assert_replicas_agree(result)
+
+
+def compiled_step(kind, layout, batch, name, rows):
+    places, batch = shardings(kind, layout, batch)
+    shapes = {"table": (rows, 64), "scale": (64,)}
+    params = {k: jax.ShapeDtypeStruct(shapes[k], jnp.float32, sharding=places[k]) for k in shapes}
+    init = jax.jit(OPTIMIZERS[name].init, keep_unused=True).lower(params).compile()
+    state = jax.tree.map(
+        lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
+        init.out_info,
+        init.output_shardings,
+    )
+    ids, targets = (
+        jax.ShapeDtypeStruct(s, t, sharding=batch)
+        for s, t in (((256, 4), "int32"), ((256, 64), "float32"))
+    )
+    return init, make_step(name).lower(params, state, ids, targets).compile(), (params, state)
+
+
+def collectives(compiled):
+    pattern = (
+        r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+    )
+    return sorted(re.findall(pattern, compiled.as_text()))
+
+
+@needs_four
+@each_case
+def test_each_device_holds_its_share_and_nothing_grows_with_the_table(
+    backend, kind, layout, batch, name
+):
+    init, step, operands = compiled_step(kind, layout, batch, name, 1_000_000)
+    memory, parts = step.memory_analysis(), 1 if layout == "replicated" else 4
+    tables = sum(x.shape == (1_000_000, 64) for x in jax.tree.leaves(operands))
+    per_row = (
+        sum(4 * x.size for x in jax.tree.leaves(operands) if x.shape[:1] == (1_000_000,))
+        - tables * TABLE_BYTES
+    )
+    share = tables * TABLE_BYTES / parts + per_row / {"both": 2, "rows": 4}.get(layout, 1)
+    assert share <= memory.argument_size_in_bytes < share + 2**20
+    assert (
+        memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        < 0.05 * TABLE_BYTES
+    )
+    assert init.memory_analysis().temp_size_in_bytes < 0.05 * TABLE_BYTES
+    assert collectives(step) == collectives(compiled_step(kind, layout, batch, name, 4_000_000)[1])
+    assert ("jaxsparse_step" in step.as_text()) == (backend == "native")
+
+
+@needs_four
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_eager_calls_stacked_tables_and_stochastic_rounding(backend, kind):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), KINDS[kind])
+    ids, values, tx = (
+        np.array([[0, 5], [1, 2], [0, 5], [-1, 0]]),
+        normal(1, 4, 4),
+        jaxsparse.partial_rowwise_adam(0.1),
+    )
+    table = jnp.asarray(normal(0, 2, 6, 4))
+    expected = take_step(tx, table, tx.init(table), jaxsparse.SparseRows(ids, values, table.shape))
+    table = jax.device_put(table, NamedSharding(mesh, P("x", "y")))
+    state = tx.init(table)
+    assert {x.addressable_shards[0].data.shape for x in jax.tree.leaves(state)} == {
+        (),
+        (1, 3),
+        (1, 3, 4),
+    }
+    grad = jaxsparse.SparseRows(
+        *jax.device_put((ids, values), NamedSharding(mesh, P("x"))), table.shape
+    )
+    assert_close(take_step(tx, table, state, grad), expected)
+
+    half = jax.device_put(jnp.ones((2, 4000), "bfloat16"), NamedSharding(mesh, P("x")))
+    update = jaxsparse.SparseRows([0, 1], jnp.full((2, 4000), 2.0**-9), half.shape)
+    moved = jaxsparse.apply_updates(half, update, key=jax.random.key(0))
+    assert_replicas_agree(moved)
+    ups = np.asarray(moved) > 1
+    assert (ups.mean(), ups.all(0).mean()) == pytest.approx((1 / 4, 1 / 16), abs=0.02)
+
+
+@needs_four
+@pytest.mark.parametrize("style", ["summed_by_jax", "pmean", "unchecked"])
+def test_data_parallelism_inside_shard_map(backend, style):
+    mesh, tx = jax.make_mesh((2, 2), ("x", "y")), OPTIMIZERS["adam"]
+    axes = ("x", "y")
+
+    def local(params, state, *batch):
+        if style == "summed_by_jax":
+            grads = jaxsparse.grad(lambda p: jax.lax.pmean(loss(p, *batch), axes))(params)
+        else:
+            own = jax.lax.pcast(params, axes, to="varying") if style == "pmean" else params
+            grads = jaxsparse.pmean(jaxsparse.grad(loss)(own, *batch), axes)
+        assert jaxsparse.is_sparse(grads["table"])
+        return take_step(tx, params, state, grads)
+
+    specs = {"in_specs": (P(), P(), P(axes), P(axes)), "out_specs": P()}
+    step = jax.jit(jax.shard_map(local, mesh=mesh, check_vma=style != "unchecked", **specs))
+    params = {"table": jnp.asarray(normal(0, 64, 8)), "scale": jnp.ones(8)}
+    actual = jax.device_put((params, tx.init(params)), NamedSharding(mesh, P()))
+    expected, single = jax.tree.map(jnp.array, (params, tx.init(params))), make_step("adam")
+    for i in range(50):
+        batch = np.random.default_rng(i).integers(-1, 64, (8, 3)), normal(i, 8, 8)
+        actual = jax.block_until_ready(
+            step(*actual, *jax.device_put(batch, NamedSharding(mesh, P(axes))))
+        )
+        expected = single(*expected, *batch)
+    assert_close(actual, expected, rtol=1e-4, atol=2e-5)
+    assert_replicas_agree(actual)
+
+
+@needs_four
+def test_a_lookup_inside_a_shard_map_inside_the_loss_is_dense_and_says_so(backend):
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    lookup = jax.shard_map(
+        lambda t: t[jnp.array([0, 1])], mesh=mesh, in_specs=P("x"), out_specs=P("x")
+    )
+    with pytest.warns(UserWarning, match="is dense"):
+        assert jax.jit(jaxsparse.grad(lambda t: lookup(t).sum()))(jnp.ones((16, 2))).sum() == 16
+
+
+@needs_four
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_sharded_step_lowers_for_cuda_with_sorted_unique_scatters(backend, name):
+    _, _, operands = compiled_step("explicit", "rows", P(), name, 1_000_000)
+    batch = jnp.zeros((256, 4), int), jnp.zeros((256, 64))
+    text = make_step(name).trace(*operands, *batch).lower(lowering_platforms=("cuda",)).as_text()
+    assert not re.search("custom_call|callback", text)
+    scatters = re.findall(r'"stablehlo.scatter"(.*?)-> tensor<(\S+)>\n', text, re.DOTALL)
+    on_tables = [options for options, shape in scatters if shape.startswith("250000x")]
+    assert on_tables
+    assert all("indices_are_sorted = true" in x and "unique_indices = true" in x for x in on_tables)
