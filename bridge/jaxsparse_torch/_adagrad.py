@@ -32,7 +32,7 @@ class _Accumulating(NamedOptimizer):
     def _tables(self, group: Group) -> Sequence[Table]:
         return (Table("sum", group["initial_accumulator_value"], bool(self._RULE.per_row)),)
 
-    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
         return Step(
             self._RULE,
             {"eps": float(group["eps"])},

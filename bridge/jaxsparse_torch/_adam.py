@@ -21,7 +21,8 @@ MOMENTS = (Table("exp_avg"), Table("exp_avg_sq"))
 
 
 def adam_hyper(group: Group, count: int) -> dict[str, Any]:
-    b1, b2 = (Decay.of(float(beta), "betas") for beta in group["betas"])
+    beta1, beta2 = map(float, group["betas"])
+    b1, b2 = Decay(beta1, 1 - beta1), Decay(beta2, 1 - beta2)
     corrections = bias_corrections(b1, b2, count)
     return {
         "b1": b1,
@@ -92,7 +93,7 @@ class SparseAdam(NamedOptimizer):
             "Use jaxsparse_torch.Adam, which takes both kinds, or build the layer with sparse=True."
         )
 
-    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
         hyper = adam_hyper(group, count)
         hyper["eps"] /= math.sqrt(hyper["corrections"][1])
         return Step(ADAM, hyper, scale=-float(group["lr"]), negate=bool(group["maximize"]))
@@ -152,7 +153,7 @@ class Adam(NamedOptimizer):
     def _tables(self, group: Group) -> Sequence[Table]:
         return (*MOMENTS, Table("max_exp_avg_sq")) if group["amsgrad"] else MOMENTS
 
-    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
         decay, decoupled = nonzero(group["weight_decay"]), group["decoupled_weight_decay"]
         return Step(
             AMSGRAD if group["amsgrad"] else ADAM,

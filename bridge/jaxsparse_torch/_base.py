@@ -44,8 +44,12 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def _step_without_grad(self) -> None:
-        with torch.no_grad():
+        enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # torch.no_grad would be a twentieth of a small step.
+        try:
             self._step()
+        finally:
+            torch._C._set_grad_enabled(enabled)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):

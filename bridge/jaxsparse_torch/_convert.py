@@ -55,7 +55,7 @@ def to_torch(value: jax.Array | SparseRows) -> Tensor:
 
 
 def array(tensor: Tensor) -> jax.Array:
-    _runtime.enter(tensor.device)
+    _runtime.enter(tensor)
     return jax.dlpack.from_dlpack(tensor.detach().resolve_conj().resolve_neg().contiguous())
 
 

@@ -138,7 +138,7 @@ class ExactAdamW(AdamW):
                 work.state["lagging"] = 0
         super()._step_dense(group, works)
 
-    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
         hyper = adam_hyper(group, count)
         lag.check_betas(hyper["b1"].keep, hyper["b2"].keep)
         del hyper["eps_root"]

@@ -1,7 +1,7 @@
 """Every kind of parameter and gradient, reduced to a strided tensor and its dense or sparse gradient."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
                 f"A sparse gradient has id {int(self.indices[axis, place])}, but dimension {axis} of "
                 f"its {tuple(shape)} table has {shape[axis]} rows. Use ids from 0 to "
                 f"{shape[axis] - 1}; torch has no padding id."
-            )
+            ) from None
 
     def flat_ids(self, shape: torch.Size) -> Tensor:
         """Checked row numbers, in int32."""
@@ -66,8 +66,7 @@ def weights_of(param: Tensor) -> Tensor:
 
 def gradient_of(param: Tensor) -> Tensor | Rows:
     """The gradient of `weights_of(param)`. That of a sparse parameter is always Rows."""
-    assert param.grad is not None
-    grad = plain(param.grad)
+    grad = plain(cast(Tensor, param.grad))
     if param.layout == torch.strided:
         return grad
     return Rows.of_dense(_at_pattern(param, grad))
@@ -78,11 +77,10 @@ def plain(grad: Tensor) -> Tensor | Rows:
         data, mask = grad.get_data().detach(), grad.get_mask()
         data, mask = torch.atleast_1d(data.to_dense(), mask.to_dense())
         return Rows(mask.nonzero().T, data[mask])
-    if grad.layout == torch.strided:
-        return grad
-    grad = grad if grad.layout == torch.sparse_coo else grad.to_sparse_coo()
+    if not grad.is_sparse:
+        return grad if grad.layout == torch.strided else plain(grad.to_sparse_coo())
     rows = Rows(grad._indices(), grad._values())
-    return rows if len(rows.indices) else rows.values.sum(0)
+    return rows if grad.sparse_dim() else rows.values.sum(0)
 
 
 def adopt(param: Tensor) -> None:

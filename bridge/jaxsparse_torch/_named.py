@@ -37,8 +37,8 @@ class NamedOptimizer(Optimizer):
     def _tables(self, group: Group) -> Sequence[Table]:
         raise NotImplementedError
 
-    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
-        """The rule for step number `count`. `fresh` says that the tables have just been made."""
+    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
+        """The rule for step number `count`. `old` is the state as the step found it."""
         raise NotImplementedError
 
     def _dense_steps(
@@ -88,8 +88,7 @@ class NamedOptimizer(Optimizer):
             work = Work(param, weights, grad, state, seed_for(group, count, number))
             planned.append(work)
             if isinstance(grad, Rows):
-                fresh = any(old.get(table.key) is None for table in self._tables(group))
-                loans.append(self._loan(group, work, self._sparse_step(group, count, fresh)))
+                loans.append(self._loan(group, work, self._sparse_step(group, count, old)))
             elif grad is not None:
                 _check_dense(work, number)
                 dense.setdefault(id(group), (group, []))[1].append(work)

@@ -17,23 +17,31 @@ _MEMORY_SETTINGS = (
 if not any(name in os.environ for name in _MEMORY_SETTINGS):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX would take most of torch's GPU.
 
-_started_in: int | None = None
+_started = _forked = False
 
 
-def enter(device: torch.device) -> None:
-    """Raises if JAX cannot work on `device` in this process."""
-    global _started_in
-    if _started_in is None:
-        _started_in = os.getpid()
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+def enter(tensor: torch.Tensor) -> None:
+    """Raises if JAX cannot work on the tensor's device in this process."""
+    global _started
+    if not _started:
+        _started = True
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=_note_fork)
         # DataLoader workers fork but never use JAX, and a child that tries gets the error below.
         warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
-    if _started_in != os.getpid():
+    if _forked:
         raise RuntimeError(
             "JAX's threads do not survive a fork, so this process would hang. Start processes that "
             "train with multiprocessing.get_context('spawn'), or fork before the first step."
         )
-    if device.type == "cpu":
+    if tensor.is_cpu:
         return
+    device = tensor.device
     if device.type != "cuda":
         raise RuntimeError(f"JAX cannot reach a tensor on {device}. Move it to the CPU or to CUDA.")
     try:

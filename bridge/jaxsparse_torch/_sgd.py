@@ -73,8 +73,9 @@ class SGD(NamedOptimizer):
     def _first_count(self, group: Group, weights: Tensor) -> Any:
         return 0 if group.get("stochastic_rounding") else None  # Only the random bits need one.
 
-    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
         rule = NESTEROV_MOMENTUM if group["nesterov"] else MOMENTUM
+        fresh = old.get("momentum_buffer") is None
         decay = Decay(float(group["momentum"]), 1.0 if fresh else 1.0 - group["dampening"])
         return Step(
             rule if decay.keep else IDENTITY,

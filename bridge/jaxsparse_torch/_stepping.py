@@ -31,33 +31,37 @@ def loan(step: Step, grad: Rows, weights: Tensor, state: Sequence[Tensor], seed:
     if weights.is_complex():
         weights, values = torch.view_as_real(weights), torch.view_as_real(values.resolve_conj())
         state = [torch.view_as_real(table) for table in state]
-    if values.shape[1:] != weights.shape[len(grad.indices) :]:
+    if values.shape[1:] != weights.shape[grad.indices.shape[0] :]:
         raise ValueError(
             f"A gradient has rows of shape {tuple(values.shape[1:])}, but its parameter has shape "
             f"{tuple(weights.shape)}. After resizing a parameter, set its grad to None."
         )
-    if values.dtype != weights.dtype:
+    if values.dtype is not weights.dtype:
         values = values.to(arithmetic_dtype(weights.dtype))
     return Loan(step, grad.indices, values, weights, state, seed)
 
 
 def run(loans: Sequence[Loan]) -> None:
-    borrowed, commits = [], []
+    borrowed, commits, written = [], [], []
     for own in loans:
-        if own.values.numel() == 0:
+        step, indices, values, param, state, seed = own
+        if values.numel() == 0:
             continue
-        _runtime.enter(own.param.device)
+        _runtime.enter(param)
         if not _can_lend(own):
             commits.append(_deferred(own) if _shares_memory(own, loans) else _portable(own))
             continue
-        count_rows(own.param.shape[: len(own.indices)])
-        values = own.values.resolve_neg().contiguous() if own.step.rule.reads_grad else None
-        borrowed.append(own._replace(indices=own.indices.contiguous(), values=values))
+        values = values.resolve_neg().contiguous() if step.rule.reads_grad else None
+        borrowed.append(Loan(step, indices.contiguous(), values, param, state, seed))
+        written += param, *state
     if borrowed:
-        refused = _backend.step_borrowed(borrowed, to_dlpack)
-        if refused is not None:
-            Rows(*borrowed[refused][1:3]).check(borrowed[refused].param.shape)
-        torch.autograd.graph.increment_version([t for x in borrowed for t in (x.param, *x.state)])
+        try:
+            _backend.step_borrowed(borrowed, to_dlpack)
+        except (jax.errors.JaxRuntimeError, ValueError):
+            for own in borrowed:
+                Rows(own.indices, own.values).check(own.param.shape)
+            raise
+        torch.autograd.graph.increment_version(written)
     for commit in commits:
         commit()
 
@@ -82,12 +86,13 @@ def rounded(dtype: torch.dtype, wide: Tensor, seed: Seed) -> Tensor:
 
 
 def _can_lend(own: Loan) -> bool:
-    entrywise = own.step.rule.needs_whole_rows and len(own.indices) == own.param.dim() > 1
-    return (
-        all(t.is_cpu and t.is_contiguous() for t in (own.param, *own.state))
-        and not entrywise
-        and _backend.can_borrow(own.step)
-    )
+    step, param = own.step, own.param
+    if step.rule.needs_whole_rows and len(own.indices) == param.dim() > 1:
+        return False
+    if param.numel() > _backend.MAX_ROWS:
+        count_rows(param.shape[: len(own.indices)])
+    contiguous = param.is_contiguous() and all(map(Tensor.is_contiguous, own.state))
+    return param.is_cpu and contiguous and _backend.can_borrow(step)
 
 
 def _shares_memory(own: Loan, loans: Sequence[Loan]) -> bool:

@@ -1,6 +1,5 @@
 """The numbers that Python and job.h agree on."""
 
-import enum
 from typing import Any
 
 from ..rule import Step
@@ -32,7 +31,7 @@ TWINS = {
 RULE_IDS = {name: number for number, name in enumerate(TWINS)}
 
 
-class Flag(enum.IntEnum):
+class Flag:
     SUMMED = 1
     ZERO_PADDING = 2
     NEGATE = 4

@@ -97,9 +97,10 @@ bool Overlap(const std::vector<Job>& jobs) {
   return std::adjacent_find(spans.begin(), spans.end(), overlaps) != spans.end();
 }
 
-// `refused` is the first loan with an index outside its table, and then nothing is written; or -1.
+// If any index lies outside its table, nothing is written. The result is only there to be waited
+// for.
 ffi::Error StepBorrowed(ffi::ThreadPool threads, ffi::Buffer<ffi::U8> packed,
-                        ffi::ResultBuffer<ffi::S32> refused) {
+                        ffi::ResultBuffer<ffi::S32> done) {
   if (packed.dimensions().back() != sizeof(Loan)) {
     return ffi::Error::InvalidArgument("jaxsparse: a loan has the wrong size");
   }
@@ -113,12 +114,13 @@ ffi::Error StepBorrowed(ffi::ThreadPool threads, ffi::Buffer<ffi::U8> packed,
   std::vector<Job> jobs;
   int32_t* rows = buffer.data();
   for (const Loan& loan : loans) {
-    *refused->typed_data() = jobs.size();
-    if (!Flatten(*loan.indices, *loan.param, rows)) return ffi::Error::Success();
+    if (!Flatten(*loan.indices, *loan.param, rows)) {
+      return {ffi::ErrorCode::kOutOfRange, "jaxsparse: an index lies outside its table"};
+    }
     jobs.push_back(JobOf(loan, rows));
     rows += jobs.back().id_count;
   }
-  *refused->typed_data() = -1;
+  *done->typed_data() = 1;
   const Pool pool = Borrow(threads);
   if (Overlap(jobs)) {
     for (const Job& job : jobs) Run({job}, pool);

@@ -42,8 +42,8 @@ def can_borrow(step: Step) -> bool:
     return step.rule.name in RULE_IDS and cpu_backend() == "native"
 
 
-def step_borrowed(loans: Sequence[Loan], to_dlpack: Callable[[Any], Any]) -> int | None:
-    """Takes every step, or else none, and returns the first loan with an index outside its table."""
+def step_borrowed(loans: Sequence[Loan], to_dlpack: Callable[[Any], Any]) -> None:
+    """Takes every step. If an index lies outside its table, it takes none, and JAX raises."""
     capsules = []
 
     def lend(tensor: Any) -> int:
@@ -61,13 +61,14 @@ def step_borrowed(loans: Sequence[Loan], to_dlpack: Callable[[Any], Any]) -> int
             RULE_IDS[step.rule.name], flags, *(seed or (0, 0)), *addresses[:7], *scalars[:SCALARS]
         )
 
-    packed = np.frombuffer(b"".join(map(pack, loans)), np.uint8).reshape(len(loans), -1)
-    refused = np.asarray(_program()(packed)).item()
-    return None if refused < 0 else refused
+    packed = np.ndarray((len(loans), _LOAN.size), np.uint8, b"".join(map(pack, loans)))
+    _program()(packed).block_until_ready()
 
 
 @functools.cache
 def _program() -> Callable[[np.ndarray], jax.Array]:
     call = jax.ffi.ffi_call("jaxsparse_step_borrowed", jax.ShapeDtypeStruct((), np.int32))
+    if jax.default_backend() == "cpu":  # Naming the device would slow each call.
+        return jax.jit(lambda packed: call(packed))
     cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
     return jax.jit(lambda packed: call(packed), in_shardings=cpu, out_shardings=cpu)

@@ -97,6 +97,7 @@ class Stepper {
         firsts_(params_ + BlockRows(job_) * width_) {}
 
   void Run() const {
+    PrefetchFirstRows();
     const int64_t most = BlockRows(job_);
     for (int64_t begin = chunk_.begin; begin < chunk_.end; begin += most) {
       const int64_t left = chunk_.end - begin;
@@ -105,6 +106,15 @@ class Stepper {
   }
 
  private:
+  void PrefetchFirstRows() const {
+    const Groups& groups = chunk_.groups;
+    for (int64_t i = chunk_.begin; i < std::min(chunk_.begin + ahead_, chunk_.end); ++i) {
+      if (groups.starts && job_.grad.data) Prefetch(job_.grad, groups.order[groups.starts[i]]);
+      for (const Matrix& table : job_.state) Prefetch(table, groups.rows[i]);
+      Prefetch(job_.param, groups.rows[i]);
+    }
+  }
+
   void Step(const Block& block, int64_t begin) const {
     const int64_t size = block.size * width_;
     const Matrix& first = job_.state[0];

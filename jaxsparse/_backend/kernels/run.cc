@@ -12,7 +12,8 @@ namespace {
 
 // Below these amounts, waking a thread costs more than it saves.
 constexpr int64_t kIdsPerThread = 4096;
-constexpr int64_t kBytesPerThread = 96 << 10;
+constexpr int64_t kBytesPerThread = 32 << 10;
+constexpr int64_t kBytesPerChunk = 32 << 10;
 // Every part reads all the ids, so more parts than this gain nothing.
 constexpr int64_t kMaxParts = 8;
 constexpr int64_t kChunksPerThread = 8;
@@ -74,7 +75,9 @@ void Run(const std::vector<Job>& jobs, const Pool& pool) {
   int64_t bytes = 0;
   for (const Part& part : parts) bytes += BytesTouched(part);
   const Pool workers = Limited(pool, bytes / kBytesPerThread);
-  const int64_t wanted = workers.threads == 1 ? 1 : workers.threads * kChunksPerThread;
+  const int64_t wanted = workers.threads == 1
+                             ? 1
+                             : std::min(workers.threads * kChunksPerThread, bytes / kBytesPerChunk);
 
   std::vector<Chunk> chunks;
   std::vector<int64_t> used(jobs.size(), 0);
