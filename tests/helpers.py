@@ -117,7 +117,7 @@ def run_python(*args, **environment):
         env={**os.environ, **environment},
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=1800,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

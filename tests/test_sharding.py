@@ -20,13 +20,12 @@ HAS_FOUR = jax.device_count() == 4
 needs_four = pytest.mark.skipif(not HAS_FOUR, reason="runs in test_on_four_devices")
 
 
-@pytest.mark.parametrize("part", ["native", "xla"])
-def test_on_four_devices(part):
+def test_on_four_devices(backend):
     environment = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    output = run_python(
-        "-m", "pytest", "-q", __file__, "-k", f"{part} and not on_four", **environment
-    )
-    assert re.search(r"\d+ (passed|skipped)", output)
+    selection = f"{backend} and not on_four"
+    output = run_python("-m", "pytest", "-q", __file__, "-k", selection, **environment)
+    assert re.search(r"\d+ passed", output)
+    assert "skipped" not in output
 
 
 KINDS = {
@@ -204,7 +203,7 @@ def test_eager_calls_stacked_tables_and_stochastic_rounding(backend, kind):
 
 
 @needs_four
-@pytest.mark.parametrize("style", ["summed_by_jax", "pmean", "unchecked"])
+@pytest.mark.parametrize("style", ["summed_by_jax", "local_loss", "pmean", "unchecked"])
 def test_data_parallelism_inside_shard_map(backend, style):
     mesh, tx = jax.make_mesh((2, 2), ("x", "y")), OPTIMIZERS["adam"]
     axes = ("x", "y")
@@ -212,6 +211,8 @@ def test_data_parallelism_inside_shard_map(backend, style):
     def local(params, state, *batch):
         if style == "summed_by_jax":
             grads = jaxsparse.grad(lambda p: jax.lax.pmean(loss(p, *batch), axes))(params)
+        elif style == "local_loss":
+            grads = jaxsparse.grad(lambda p: loss(p, *batch) / 4)(params)
         else:
             own = jax.lax.pcast(params, axes, to="varying") if style == "pmean" else params
             grads = jaxsparse.pmean(jaxsparse.grad(loss)(own, *batch), axes)

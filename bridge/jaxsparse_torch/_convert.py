@@ -26,7 +26,7 @@ def to_jax(tensor: Tensor) -> jax.Array | SparseRows:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"to_jax takes a tensor, not a {type(tensor).__name__}. Use jax.tree.map.")
-    if not jax.config.read("jax_enable_x64"):
+    if jax.dtypes.canonicalize_dtype("float64") != "float64":
         _check_narrowing(tensor)
     value = plain(tensor)
     if not isinstance(value, Rows):

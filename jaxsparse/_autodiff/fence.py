@@ -32,6 +32,10 @@ def fence(loss: Array, tree: Any) -> tuple[Array, Any]:
 @jax.custom_jvp
 def _fence(loss: Array, arrays: list[Array]) -> tuple[Array, list[Array]]:
     never = (loss < 0) & (loss > 1)
+    # Inside shard_map, the flag must not make a gradient that is the same everywhere vary.
+    common = frozenset.intersection(*(jax.typeof(x).mat.varying for x in arrays))
+    if extra := jax.typeof(never).mat.varying - common:
+        never = lax.psum(never.astype(jnp.int32), tuple(sorted(extra))) > 0
     return lax.platform_dependent(
         (never, arrays), cpu=_empty_loop, default=lax.optimization_barrier
     )

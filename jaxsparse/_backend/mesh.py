@@ -38,13 +38,13 @@ Local = Callable[[Layout, list[Array], Any], tuple[Any, list[Array]]]
 
 
 def mesh_of(*trees: Any) -> Any:
-    """The mesh that the arrays live on, or None if they are on one device or inside a shard_map."""
+    """The mesh that the arrays live on, or None if they have none or are inside a shard_map."""
     meshes = [
         jax.typeof(x).sharding.mesh for x in jax.tree.leaves(trees) if isinstance(x, jax.Array)
     ]
     if jax.sharding.get_abstract_mesh().manual_axes:
         return None
-    return next((mesh for mesh in meshes if mesh.explicit_axes or mesh.size > 1), None)
+    return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
 def within(*trees: Any) -> contextlib.AbstractContextManager[Any]:

@@ -101,6 +101,12 @@ class SparseRows(metaclass=_Advising):
         """Summed entries whose padding holds zeros."""
         if self._summed is not None:
             return self._summed
+        # Code that skips the indices may have mapped the values, and their padding with them.
+        entries = self._unsealed()
+        return Entries(entries.ids, entries.cleared(), entries.table_rows, summed=True)
+
+    def _unsealed(self) -> Entries:
+        """Summed entries, from the leaves."""
         sealed, values = self._leaves
         if not guard.is_sealed(sealed):
             raise TypeError(f"The indices of this SparseRows were overwritten. {guard.ADVICE}.")
@@ -119,7 +125,7 @@ class SparseRows(metaclass=_Advising):
 
     def _unfinished(self, sparse_ndim: int | None = None) -> Entries:
         """The cheapest entries for the back end, with that many sparse dimensions."""
-        entries = self._entries() if self._source is None else self._source
+        entries = self._source or self._summed or self._unsealed()
         return entries if sparse_ndim is None else regroup(entries, self._shape, sparse_ndim)
 
     @property

@@ -64,6 +64,12 @@ def test_concatenated_leaves_are_summed_again():
     assert_close(jnp.zeros((6, 2)) + both, 2 * x.to_dense())
 
 
+def test_mapping_the_float_leaves_does_not_fill_padding():
+    x = SparseRows([1, 1, -1], np.zeros(3), (6,))
+    x = jax.tree.map(lambda leaf: leaf + 3 if leaf.dtype == jnp.float32 else leaf, x)
+    assert jaxsparse.global_norm(x) == 3
+
+
 def test_zeros_like_touches_nothing():
     zeros = optax.tree.zeros_like(gradient())
     assert (zeros.indices == 6).all()
