@@ -1,0 +1,45 @@
+"""Starting the processes of a job on this machine, and ending them all if one fails."""
+
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+
+def launch(command: Sequence[str], processes: int) -> None:
+    """Runs `command` once for each process, adding `--coordinator` and `--process-id`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: the launcher was told to stop."))
+    children: list[subprocess.Popen[bytes]] = []
+    try:
+        for number in range(processes):
+            children.append(
+                subprocess.Popen(
+                    [*command, "--coordinator", coordinator, "--process-id", str(number)]
+                )
+            )
+            print(f"process {number} has pid {children[-1].pid}", flush=True)
+        while True:
+            codes = [child.poll() for child in children]
+            if failed := [(code, number) for number, code in enumerate(codes) if code]:
+                code, number = min(failed)  # A signal, if there is one: the others only followed.
+                how = (
+                    f"was killed by {signal.Signals(-code).name}"
+                    if code < 0
+                    else f"exited with status {code}"
+                )
+                sys.exit(
+                    f"error: process {number} {how}, so the others were stopped. "
+                    "Run the same command again to resume from the last complete checkpoint."
+                )
+            if None not in codes:
+                return
+            time.sleep(0.05)
+    finally:
+        for child in children:
+            child.kill()  # One that waits for a dead peer does not answer a gentler signal.
+            child.wait()

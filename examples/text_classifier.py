@@ -1,0 +1,95 @@
+"""Trains a bag-of-n-grams text classifier whose table has a million rows."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from tqdm import tqdm
+
+import jaxsparse
+import text_task
+from text_task import LEARNING_RATE, ROWS, WIDTH, Split, Task
+
+Params = dict[str, Array]
+
+
+def initial(classes: int) -> Params:
+    head = jax.random.normal(jax.random.key(0), (WIDTH, classes)) / WIDTH**0.5
+    return {"table": jnp.zeros((ROWS, WIDTH)), "head": head, "bias": jnp.zeros(classes)}
+
+
+@jax.jit
+def logits(params: Params, ids: Array) -> Array:
+    bags = jaxsparse.embedding_bag(params["table"], ids, combiner="mean")
+    return bags @ params["head"] + params["bias"]
+
+
+def loss(params: Params, batch: Split) -> Array:
+    scores = logits(params, batch.ids)
+    return optax.softmax_cross_entropy_with_integer_labels(scores, batch.labels).mean()
+
+
+def accuracy(params: Params, split: Split) -> float:
+    hits = (logits(params, ids).argmax(-1) == labels for ids, labels in text_task.chunks(split))
+    return sum(int(hit.sum()) for hit in hits) / len(split.labels)
+
+
+def make_step(tx: optax.GradientTransformation, grad: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.partial(jax.jit, donate_argnums=(0, 1))  # Donation lets the table change in place.
+    def step(params: Params, state: Any, batch: Split) -> tuple[Params, Any]:
+        updates, state = tx.update(grad(loss)(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def train(task: Task) -> tuple[list[float], float]:
+    """The accuracy after each epoch, and the seconds a step."""
+    rate = optax.linear_schedule(LEARNING_RATE, 0, task.epochs * task.steps_per_epoch)
+    tx = optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adam(rate))
+    step, params = make_step(tx, jaxsparse.grad), initial(task.classes)
+    state, curve, seconds = tx.init(params), [], []
+    with tqdm(total=task.epochs * task.steps_per_epoch, unit="step") as bar:
+        for epoch in range(task.epochs):
+            for batch in text_task.batches(task.train, epoch):
+                start = time.perf_counter()
+                params, state = jax.block_until_ready(step(params, state, batch))
+                seconds.append(time.perf_counter() - start)
+                bar.update()
+            curve.append(accuracy(params, task.test))
+            bar.set_postfix_str(f"held-out accuracy {curve[-1]:.1%}")
+    return curve, statistics.median(seconds)
+
+
+def time_dense_steps(task: Task) -> float:
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(LEARNING_RATE))
+    step, params = make_step(tx, jax.grad), initial(task.classes)
+    state, seconds = tx.init(params), []
+    for batch in itertools.islice(itertools.cycle(text_task.batches(task.train, 0)), 6):
+        start = time.perf_counter()
+        params, state = jax.block_until_ready(step(params, state, batch))
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])
+
+
+def main() -> None:
+    task = text_task.from_command_line(__doc__, "out/text_classifier.png")
+    curve, lazy = train(task)
+    dense = time_dense_steps(task)
+    print(f"held-out accuracy: {curve[-1]:.1%}")
+    print(f"back end: {jaxsparse.cpu_backend()}, on {jax.default_backend()}")
+    print(
+        f"a step: {lazy * 1e3:.2f} ms; with dense optax.adam: {dense * 1e3:.0f} ms ({dense / lazy:.0f}x)"
+    )
+    text_task.save_plot({"jaxsparse.adam": curve}, task.plot)
+
+
+if __name__ == "__main__":
+    main()

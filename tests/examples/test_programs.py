@@ -1,0 +1,98 @@
+import importlib.util
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import knowledge_graph
+from tests.helpers import ROOT, assert_close, run_python
+from triples import Graph
+
+
+@pytest.mark.parametrize(
+    ("script", "epochs"),
+    [("text_classifier", 4), ("text_classifier_torch", 20), ("compare_adamw", 4)],
+)
+def test_a_text_classifier_learns_and_plots(script, epochs, tmp_path):
+    if "torch" in script and importlib.util.find_spec("torch") is None:
+        pytest.skip("needs torch")
+    rows = (f"word{i % 7} {'good' if i % 2 else 'bad'} thing,{i % 2}\n" for i in range(140))
+    (tmp_path / "data.csv").write_text("text,label\n" + "".join(rows))
+    options = "--data", tmp_path / "data.csv", "--plot", tmp_path / "curve.png", "--epochs", epochs
+    assert "100.0%" in run_python(f"examples/{script}.py", *options)
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ranks_are_filtered_and_ties_share():
+    entity = jnp.array([[1.0], [2], [2], [3], [4]])
+    params = {"entity": (entity, 0 * entity), "relation": (jnp.ones((1, 1)), jnp.zeros((1, 1)))}
+    graph = Graph(np.array([[0, 0, 4]]), np.array([[3, 0, 1]]), np.array([[0, 0, 1]]), 5, 1)
+    assert knowledge_graph.filtered_ranks(params, graph).tolist() == [4, 2.5]
+
+
+def test_complex_learns_an_inverse_relation(tmp_path):
+    pairs = [(f"e{i}", f"e{(7 * i + 1) % 60}") for i in range(60)]
+    forward, backward = (
+        [f"{a}\tto\t{b}\n" for a, b in pairs],
+        [f"{b}\tfrom\t{a}\n" for a, b in pairs],
+    )
+    (tmp_path / "train.txt").write_text("".join(forward + backward[6:]))
+    (tmp_path / "test.txt").write_text("".join(backward[:6]))
+    output = run_python("examples/knowledge_graph.py", tmp_path, "--steps", 3000)
+    assert float(re.search(r"MRR (\S+),", output)[1]) > 0.8
+
+
+def sharded(folder, processes, devices, steps=50):
+    options = {
+        "rows": 1200,
+        "steps": steps,
+        "save-every": 10,
+        "processes": processes,
+        "devices": devices,
+    }
+    return [
+        "examples/sharded_training.py",
+        f"--checkpoints={folder}",
+        *(f"--{k}={v}" for k, v in options.items()),
+    ]
+
+
+def saved(folder):
+    with ocp.CheckpointManager(folder, item_handlers=ocp.StandardCheckpointHandler()) as manager:
+        assert manager.latest_step() == 50
+        here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here),
+            manager.item_metadata(50).tree,
+        )
+        return manager.restore(50, args=ocp.args.StandardRestore(shapes))
+
+
+def test_processes_match_one_device_also_through_a_kill_and_a_restart(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    run_python(*sharded(tmp_path / "one", 1, 1))
+    assert "4 devices in 2 processes" in run_python(*sharded(tmp_path / "two", 2, 2))
+    assert_close(saved(tmp_path / "two"), saved(tmp_path / "one"), 1e-4, 1e-5)
+
+    command, pids = [sys.executable, *sharded(tmp_path / "killed", 2, 1, steps=2000)], []
+    with subprocess.Popen(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as job:
+        for line in job.stdout:
+            pids += map(int, re.findall(r"has pid (\d+)", line))
+            if line.startswith("step 10:"):
+                os.kill(pids[1], signal.SIGKILL)
+                break
+        assert "process 1 was killed by SIGKILL" in job.communicate(timeout=120)[0]
+    assert job.returncode == 1
+    with pytest.raises(ProcessLookupError):
+        os.kill(pids[0], 0)
+    assert "resumed from step" in run_python(*sharded(tmp_path / "killed", 1, 3))
+    assert_close(saved(tmp_path / "killed"), saved(tmp_path / "one"), 1e-4, 1e-5)
