@@ -1,0 +1,104 @@
+"""One optimizer step in JAX, from repeated ids and their values to updated tables."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxsparse
+
+from .measure import Contender
+from .workloads import Batch, Workload
+
+CHECKED = 7  # Every seventh row is compared.
+RATE, EPS = 0.01, 1e-8
+LAZY = {
+    "adam": jaxsparse.adam(RATE),
+    "adagrad": jaxsparse.adagrad(RATE, 0.0, EPS, eps_in_sqrt=False),
+    "rowwise_adagrad": jaxsparse.rowwise_adagrad(RATE, eps=EPS),
+}
+DENSE = {"adam": optax.adam(RATE), "adagrad": optax.adagrad(RATE, 0.0, EPS**2)}
+
+
+def flat(tables: list[Any]) -> np.ndarray:
+    """A sample of the rows. Tables start at zero, so this is how far they have moved."""
+    return np.concatenate(
+        [np.asarray(table)[::CHECKED].astype(np.float32).ravel() for table in tables]
+    )
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    with mock.patch.dict(os.environ, JAXSPARSE_CPU_BACKEND=name):
+        yield
+
+
+def lazy(
+    rule: str, workload: Workload, batches: list[Batch], on: str, dtype: Any = jnp.float32
+) -> Contender:
+    contender = _contender(LAZY[rule], _sparse, workload, batches, on, dtype)
+    if dtype != jnp.float32:
+        contender.tolerance = 0.1  # Each step is rounded to eight bits.
+    return contender
+
+
+def dense(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
+    contender = _contender(DENSE[rule], _scattered, workload, batches, "xla", jnp.float32)
+    return dataclasses.replace(contender, slow=True)
+
+
+def _sparse(table: Any, ids: Any, values: Any) -> Any:
+    return jaxsparse.SparseRows(ids, values, table.shape)
+
+
+def _scattered(table: Any, ids: Any, values: Any) -> Any:
+    return jnp.zeros_like(table).at[ids].add(values)
+
+
+def _contender(
+    tx: Any,
+    gradient: Any,
+    workload: Workload,
+    batches: list[Batch],
+    on: str,
+    dtype: Any,
+    catch_up: bool = False,
+) -> Contender:
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def update(tables: list[Any], state: Any, batch: Batch) -> Any:
+        with backend(on):
+            if catch_up:
+                tables, state = jaxsparse.catch_up(tables, state, [own.ids for own in batch])
+            grads = [gradient(table, *own) for table, own in zip(tables, batch, strict=True)]
+            updates, state = tx.update(grads, state, tables)
+            return optax.apply_updates(tables, updates), state
+
+    tables = [jnp.zeros((rows, workload.width), dtype) for rows in workload.rows]
+    state, on_device = tx.init(tables), jax.tree.map(jnp.array, batches)
+    jax.block_until_ready((state, on_device))
+
+    def step(i: int) -> None:
+        nonlocal tables, state
+        tables, state = update(tables, state, on_device[i])
+        for table in tables:
+            table.block_until_ready()
+
+    return Contender(step, lambda: flat(tables))
+
+
+def adamw(workload: Workload, batches: list[Batch], kind: str) -> Contender:
+    """Dense AdamW, or exact AdamW with its catching up, on the back end `kind`."""
+    if kind == "dense":
+        contender = _contender(optax.adamw(RATE), _scattered, workload, batches, "xla", jnp.float32)
+        return dataclasses.replace(contender, slow=True)
+    tx = jaxsparse.exact_adamw(RATE)
+    contender = _contender(tx, _sparse, workload, batches, kind, jnp.float32, catch_up=True)
+    return dataclasses.replace(contender, first_step_only=True)

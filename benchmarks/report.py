@@ -1,0 +1,126 @@
+"""Results as Markdown tables and as a plot."""
+
+import pathlib
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from .workloads import SIX
+
+Group = dict[str, dict[str, Any]]  # workload -> contender -> timing
+_COLOURS = {
+    "native": "C0",
+    "bridge": "C2",
+    "xla": "C9",
+    "bfloat16": "C4",
+    "fbgemm": "C1",
+    "floor": "0.75",
+}
+_COLOURS |= {"torch": "C3", "dense": "C5"}
+
+
+def speedup(timings: dict[str, Any], name: str, peer: str | None = None) -> float:
+    return timings[peer or next(iter(timings))]["median_ms"] / timings[name]["median_ms"]
+
+
+def tables(results: dict[str, Group]) -> str:
+    sections = (
+        f"## {name}\n\n"
+        + (_devices(group) if name == "devices" else _ratios(group))
+        + "\n\n"
+        + _details(group)
+        for name, group in results.items()
+    )
+    return "\n\n".join(sections) + "\n"
+
+
+def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _ratios(group: Group) -> str:
+    peer, *others = dict.fromkeys(name for timings in group.values() for name in timings)
+
+    def cell(timings: dict[str, Any], name: str) -> str:
+        ratio = speedup(timings, name) if name in timings else None
+        return "" if ratio is None else f"{ratio:.{1 if ratio >= 1 else 3}f}×"
+
+    rows = [
+        [w, f"{t[peer]['median_ms']:.2f}", *(cell(t, n) for n in others)] for w, t in group.items()
+    ]
+    if all(workload.name in group for workload in SIX):
+        means = (statistics.geometric_mean(speedup(group[w.name], n) for w in SIX) for n in others)
+        rows.insert(
+            len(SIX),
+            ["**geometric mean**", "", *(f"**{m:.{1 if m >= 1 else 3}f}×**" for m in means)],
+        )
+    return _markdown(["Workload", f"{peer}, ms", *others], rows)
+
+
+def _details(group: Group) -> str:
+    header = ["Workload", "Contender", "Median, ms", "Quartiles, ms", "First step, s", "Distance"]
+    rows = (
+        [
+            workload,
+            name,
+            f"{t['median_ms']:.3f}",
+            "{:.3f} to {:.3f}".format(*t["quartiles_ms"]),
+            f"{t['first_step_s']:.2f}",
+            "" if t["distance"] is None else f"{t['distance']:.0e}",
+        ]
+        for workload, timings in group.items()
+        for name, t in timings.items()
+    )
+    return _markdown(header, rows)
+
+
+def _devices(group: Group) -> str:
+    (timings,) = group.values()
+    sizes = "held_bytes", "temporary_bytes", "exchanged_bytes"
+    rows = (
+        [n, f"{t['median_ms']:.1f}", *(f"{t[size] / 1e6:.1f}" for size in sizes)]
+        for n, t in timings.items()
+    )
+    return _markdown(["Devices", "A step, ms", "Held, MB", "Temporary, MB", "Exchanged, MB"], rows)
+
+
+def plot(results: dict[str, Group], path: pathlib.Path) -> None:
+    groups = {name: group for name, group in results.items() if len(group) > 2}
+    if not groups:
+        return
+    figure = Figure(figsize=(10, 2.7 * len(groups)), layout="constrained")
+    panels = figure.subplots(len(groups), squeeze=False)[:, 0]
+    for axes, (title, group) in zip(panels, groups.items(), strict=True):
+        peer, *others = next(iter(group.values()))
+        places = np.arange(len(group))
+        if "sweep" in title:
+            for name in (peer, *others):
+                axes.plot(
+                    places,
+                    [t[name]["median_ms"] for t in group.values()],
+                    "o-",
+                    label=name,
+                    color=_COLOURS[name],
+                )
+            axes.set_ylabel("ms a step")
+        else:
+            shown = [name for name in others if name != "dense"]
+            for i, name in enumerate(shown):
+                heights, width = [speedup(t, name) for t in group.values()], 0.85 / len(shown)
+                bars = axes.bar(
+                    places + (i + 0.5) * width - 0.425,
+                    heights,
+                    width,
+                    label=name,
+                    color=_COLOURS[name],
+                )
+                axes.bar_label(bars, fmt="%.1f", fontsize=6)
+            axes.axhline(1, color="black", linewidth=0.8)
+            axes.set_ylabel(f"times faster than {peer}")
+        axes.set(title=title, yscale="log", xticks=places, xticklabels=list(group))
+        axes.margins(y=0.12)
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    figure.savefig(path, dpi=100)

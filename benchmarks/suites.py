@@ -1,0 +1,92 @@
+"""The races, by suite."""
+
+import dataclasses
+import gc
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxsparse
+
+from . import floor, jax_steps, models, torch_steps
+from .measure import Contender, race
+from .workloads import BATCH_SWEEP, MANY, RECSYS, SIX, TABLE_SWEEP, Batch, Workload
+
+# A group, a workload, and its contenders' timings. The first contender is the peer.
+Result = tuple[str, str, dict[str, Any]]
+ON_CPU = jax.default_backend() == "cpu"
+BACKENDS = ["native", "xla"] if ON_CPU and jaxsparse.cpu_backend() == "native" else ["xla"]
+
+
+def _race(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
+    timings = race(contenders, next(iter(contenders)), rounds)
+    contenders.clear()
+    gc.collect()  # The next race needs the memory.
+    return {name: dataclasses.asdict(timing) for name, timing in timings.items()}
+
+
+def _all_contenders(rule: str, workload: Workload, batches: list[Batch]) -> dict[str, Contender]:
+    args, contenders = (rule, workload, batches), {}
+    if rule != "rowwise_adagrad":
+        contenders["torch"] = torch_steps.stock(*args)
+    if rule != "adam" and torch_steps.HAS_FBGEMM:
+        contenders["fbgemm"] = torch_steps.fbgemm(*args)
+    contenders |= {on: jax_steps.lazy(*args, on) for on in BACKENDS}
+    contenders["bridge"] = torch_steps.bridge(*args)
+    if rule == "adam":
+        contenders["bfloat16"] = jax_steps.lazy(*args, BACKENDS[0], jnp.bfloat16)
+    if rule in jax_steps.DENSE:
+        contenders["dense"] = jax_steps.dense(*args)
+    if ON_CPU and floor.kernel():
+        contenders["floor"] = floor.floor(*args)
+    return contenders
+
+
+def optimizers(rounds: int) -> Iterator[Result]:
+    for workload in (*SIX, MANY):
+        batches = workload.batches()
+        for rule in jax_steps.LAZY:
+            yield rule, workload.name, _race(_all_contenders(rule, workload, batches), rounds)
+
+
+def sweeps(rounds: int) -> Iterator[Result]:
+    for group, workloads in (("table sweep", TABLE_SWEEP), ("batch sweep", BATCH_SWEEP)):
+        for workload in workloads:
+            args = "adam", workload, workload.batches()
+            contenders = {"torch": torch_steps.stock(*args)}
+            contenders |= {on: jax_steps.lazy(*args, on) for on in BACKENDS}
+            if group == "table sweep":
+                contenders["dense"] = jax_steps.dense(*args)
+            yield group, workload.name, _race(contenders, max(rounds // 2, 1))
+
+
+def training(rounds: int) -> Iterator[Result]:
+    batches = MANY.batches()
+    kinds = ["torch", "bridge", *["fbgemm"] * torch_steps.HAS_FBGEMM]
+    contenders = {kind: models.recommender_in_torch(batches, kind) for kind in kinds}
+    contenders["jax"] = models.recommender_in_jax(batches)
+    yield "whole step", "recommender", _race(contenders, rounds)
+    contenders = {kind: models.text_classifier(kind) for kind in kinds[:2]}
+    yield "whole step", "text classifier", _race(contenders, rounds)
+
+
+def exact(rounds: int) -> Iterator[Result]:
+    batches = RECSYS.batches()
+    contenders = {"torch": torch_steps.stock("adam", RECSYS, batches)}
+    contenders |= {kind: jax_steps.adamw(RECSYS, batches, kind) for kind in (*BACKENDS, "dense")}
+    yield "exact adamw", RECSYS.name, _race(contenders, rounds)
+
+
+def scaling(_: int) -> Iterator[Result]:
+    output = subprocess.check_output([sys.executable, "-m", "benchmarks.scaling"], text=True)
+    yield "devices", RECSYS.name, json.loads(output.splitlines()[-1])
+
+
+SUITES: dict[str, Callable[[int], Iterator[Result]]] = {
+    suite.__name__: suite for suite in (optimizers, sweeps, training, exact, scaling)
+}
