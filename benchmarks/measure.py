@@ -8,7 +8,7 @@ import numpy as np
 
 from .workloads import BATCHES
 
-_SHORTEST_BLOCK_S = 0.25
+_SHORTEST_BLOCK_S = 0.09
 
 
 @dataclasses.dataclass

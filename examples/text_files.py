@@ -230,13 +230,14 @@ def _names(cells: list[str]) -> list[str]:
 
 def _with_one_spelling(examples: list[Example]) -> list[Example]:
     spellings: dict[str, str] = {}
-    merged = [
-        (text, spellings.setdefault(" ".join(label.casefold().split()), label))
-        for text, label in examples
-    ]
+    merged = [(text, spellings.setdefault(_spelling(label), label)) for text, label in examples]
     if merged != examples:
-        _note("labels that differ only in case or spacing count as one")
+        _note("labels that differ only in case, spacing or a final period count as one")
     return merged
+
+
+def _spelling(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".") or label
 
 
 def _split(examples: list[Example]) -> Corpus:

@@ -7,7 +7,11 @@ import numpy as np
 
 from text_files import DataError, decode, parse_rows
 
-_HEADERS = ({"head", "subject", "source", "h", "s"}, {"relation", "predicate", "r", "p"})
+_HEADERS = (
+    {"head", "subject", "h", "s"},
+    {"relation", "predicate", "r", "p"},
+    {"tail", "object", "t", "o"},
+)
 
 
 class Graph(NamedTuple):
@@ -55,11 +59,11 @@ def read(path: pathlib.Path) -> list[list[str]]:
     except (OSError, DataError) as error:
         raise DataError(f"{path}: {error}") from None
     triples = [cells for _, cells in rows]
-    return [t for t in triples if not _is_header(t) or t != triples[0]]
-
-
-def _is_header(triple: list[str]) -> bool:
-    return all(cell.casefold() in names for cell, names in zip(triple, _HEADERS, strict=False))
+    header = [cell.casefold() for cell in triples[0]] if triples else []
+    order = [i for names in _HEADERS for i, cell in enumerate(header) if cell in names]
+    if not all(names.intersection(header) for names in _HEADERS):
+        return triples
+    return [[cells[i] for i in order] for cells in triples if cells != triples[0]]
 
 
 def _find(folder: pathlib.Path, split: str) -> pathlib.Path | None:

@@ -25,6 +25,9 @@ _DEFERRING = (
     optax.contrib.SAMState,
     optax.contrib.ScheduleFreeState,
 )
+_PASS_PARAMS = (
+    "With a gradient of None, lift needs the parameters: tx.update(grads, state, params)."
+)
 # Lengths that no real axis is likely to have, by which a leaf's state is recognised.
 _FIRST_MARK, _MARK_STRIDE = 1_000_003, 1_000_033
 
@@ -52,8 +55,14 @@ def lift(tx: optax.GradientTransformation) -> Lazy:
     stock = optax.with_extra_args_support(tx)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        with _backend.within(updates, state, params):
-            return _update(stock, Gradients(updates), state, params, extra)
+        grads = Gradients(updates)
+        try:
+            with _backend.within(updates, state, params):
+                return _update(stock, grads, state, params, extra)
+        except ValueError as error:
+            if params is None and any(grad is None for grad in grads.leaves):
+                error.add_note(_PASS_PARAMS)
+            raise
 
     def init(params: Tree) -> Any:
         params = map_params(_backend.widened, params)
@@ -152,10 +161,7 @@ def _update(
 
     new = jax.tree.map_with_path(finished, new)
     if places:
-        raise ValueError(
-            "The transformation dropped some of its state, as stock optax does for a gradient of "
-            "None. Pass the parameters too: tx.update(grads, state, params)."
-        )
+        raise ValueError("The transformation dropped some of its state.")
     return grads.as_updates(
         map(_as_update, grads.leaves, map(tables.get, range(len(updates))), updates)
     ), new

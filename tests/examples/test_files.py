@@ -48,7 +48,7 @@ FORMS = {
         [("", "label", "id", "text"), *(("", b, i, a) for i, (a, b) in enumerate(EXAMPLES))]
     ),
     "joined": table([*HEADED[:3], HEADED[0], *HEADED[3:]]),
-    "respelled_label": table([*HEADED[:-1], ("hello there", " GREET ")]),
+    "respelled_label": table([*HEADED[:-1], ("hello there", " GREET. ")]),
 }
 
 
@@ -100,7 +100,7 @@ def test_triples_as_windows_saves_them(tmp_path):
     (tmp_path / "train.txt").write_bytes(
         "head\trelation\ttail\r\na\tr\tb\r\n\r\nb\ts\tc d\t\r\n".encode("utf-16")
     )
-    (tmp_path / "wn-test.tsv").write_text("c d\tr\ta")
+    (tmp_path / "wn-test.tsv").write_text("Head\tTail\tRelation\nc d\ta\tr")
     graph = triples.load(tmp_path)
     assert (graph.train.tolist(), graph.test.tolist()) == ([[0, 0, 1], [1, 1, 2]], [[2, 0, 0]])
     (tmp_path / "valid.txt").write_text("a\tr\tb\na r b\n")

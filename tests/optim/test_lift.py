@@ -35,13 +35,15 @@ REFUSED = {
 }  # fmt: skip
 
 
-def check_against_dense(tx, shape, k=1, nnz=8, **extra):
+def check_against_dense(tx, shape, k=1, nnz=8, grows=False, **extra):
     """From each state that it reaches, the lazy step is the dense one on touched rows, and only there."""
     rng = np.random.default_rng(0)
     params = {"table": jnp.asarray(normal(0, *shape)), "bias": jnp.asarray(normal(1, 2))}
     lifted = jaxsparse.lift(tx)
     state = lifted.init(params)
     assert jax.tree.structure(state) == jax.tree.structure(tx.init(params))
+
+    state = tx.update(optax.tree.zeros_like(params), state, params)[1] if grows else state
 
     @jax.jit
     def both(params, state, indices, values, bias):
@@ -68,7 +70,9 @@ def check_against_dense(tx, shape, k=1, nnz=8, **extra):
 
 @pytest.mark.parametrize("name", sorted(set(stock.NAMES) - REFUSED))
 def test_a_row_wise_transformation_matches_dense_optax(name):
-    check_against_dense(stock.build(name), (11, 3), **stock.extra_arguments(name))
+    check_against_dense(
+        stock.build(name), (11, 3), grows=name == "monitor", **stock.extra_arguments(name)
+    )
 
 
 @pytest.mark.parametrize("name", sorted(REFUSED))
@@ -127,6 +131,12 @@ def test_reductions_count_absent_rows_as_zero_gradients(nnz):
         )
 
     check_against_dense(optax.stateless_with_tree_map(rescale), (5, 3), nnz=nnz)
+
+
+def test_state_may_gain_leaves_in_the_first_step():
+    tx, table = jaxsparse.lift(stock.build("monitor")), jnp.zeros(4)
+    _, state = tx.update(SparseRows([1, 1, 2], [1.0, 2, 4], (4,)), tx.init(table), table)
+    assert state.measurements["norm"] == 5
 
 
 def test_a_constant_for_each_row_is_looked_up():
