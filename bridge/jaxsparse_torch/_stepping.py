@@ -42,7 +42,8 @@ def loan(step: Step, grad: Rows, weights: Tensor, state: Sequence[Tensor], seed:
 
 
 def run(loans: Sequence[Loan]) -> None:
-    borrowed, commits, written = [], [], []
+    borrowed, commits = [], []
+    written: list[Tensor] = []
     for own in loans:
         step, indices, values, param, state, seed = own
         if values.numel() == 0:
