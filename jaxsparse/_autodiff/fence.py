@@ -36,14 +36,18 @@ def _fence(loss: Array, arrays: list[Array]) -> tuple[Array, list[Array]]:
     common = frozenset.intersection(*(jax.typeof(x).mat.varying for x in arrays))
     if extra := jax.typeof(never).mat.varying - common:
         never = lax.psum(never.astype(jnp.int32), tuple(sorted(extra))) > 0
-    return lax.platform_dependent(
-        (never, arrays), cpu=_empty_loop, default=lax.optimization_barrier
-    )
+    return lax.platform_dependent((never, arrays), cpu=_empty_loop, default=_barrier)
 
 
 @_fence.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple:
     return _fence(*primals), (np.zeros((), jax.dtypes.float0), tangents[1])
+
+
+def _barrier(operands: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+    # Inside shard_map, a barrier types all its operands as varying wherever one of them does.
+    alike = len({jax.typeof(x).mat.varying for x in jax.tree.leaves(operands)}) == 1
+    return lax.optimization_barrier(operands) if alike else operands
 
 
 def _empty_loop(operands: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
