@@ -23,9 +23,9 @@ _ENTRYWISE = """
 ENTRYWISE = frozenset(_ENTRYWISE.split())
 
 
-def bind(eqn: JaxprEqn, inputs: Sequence[Any], **changes: Any) -> list[Any]:
-    """Runs an equation as JAX would, with some of its parameters changed."""
-    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """Runs an equation as JAX would."""
+    params = eqn.primitive.get_bind_params(eqn.params)
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
