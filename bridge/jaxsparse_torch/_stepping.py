@@ -1,5 +1,6 @@
 """Taking sparse steps: all of them, in the tensors' own memory, or else none."""
 
+import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from jaxsparse import _backend
-from jaxsparse._backend import Entries, Loan, Step
+from jaxsparse._backend import Entries, Lender, Loan, Step
 from jaxsparse._rows.indices import count_rows
 from jaxsparse._rows.regroup import regroup
 
@@ -57,8 +58,8 @@ def run(loans: Sequence[Loan]) -> None:
         written += param, *state
     if borrowed:
         try:
-            _backend.step_borrowed(borrowed, to_dlpack)
-        except (jax.errors.JaxRuntimeError, ValueError):
+            _backend.step_borrowed(borrowed, _lender())
+        except IndexError:
             for own in borrowed:
                 Rows(own.indices, own.values).check(own.param.shape)
             raise
@@ -86,9 +87,16 @@ def rounded(dtype: torch.dtype, wide: Tensor, seed: Seed) -> Tensor:
     ).clone()
 
 
+@functools.cache
+def _lender() -> Lender:
+    # Looking in torch's extension module also looks in the libraries that it loads.
+    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    return Lender(to_dlpack, parallel_for, torch.get_num_threads)
+
+
 def _can_lend(own: Loan) -> bool:
     step, param = own.step, own.param
-    if step.rule.needs_whole_rows and len(own.indices) == param.dim() > 1:
+    if step.rule.needs_whole_rows and own.indices.shape[0] == param.dim() > 1:
         return False
     if param.numel() > _backend.MAX_ROWS:
         count_rows(param.shape[: len(own.indices)])

@@ -11,7 +11,7 @@ from .dispatch import (
 )
 from .entries import MAX_ROWS, Entries
 from .kernels import cpu_backend
-from .kernels.borrowed import Loan, can_borrow, step_borrowed
+from .kernels.borrowed import Lender, Loan, can_borrow, step_borrowed
 from .mesh import mesh_of, replicated, take, within
 from .precision import is_half, round_to, widen, widened
 from .rule import IDENTITY, Rule, Step
@@ -20,6 +20,7 @@ __all__ = [
     "IDENTITY",
     "MAX_ROWS",
     "Entries",
+    "Lender",
     "Loan",
     "Rule",
     "Step",

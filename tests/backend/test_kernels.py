@@ -69,6 +69,23 @@ def draw_ids(rng, rows, count, pattern):
     dtype=st.sampled_from(["float32", "bfloat16", "float16", "float64"]),
 )
 def test_every_instruction_set_matches_xla(name, size, row, pattern, dtype):
+    check_against_xla(name, size, row, pattern, dtype)
+
+
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize(
+    ("row", "dtype"), [((16,), "float32"), ((32,), "bfloat16"), ((64,), "float32")]
+)
+def test_widths_with_loops_of_their_own(name, row, dtype):
+    check_against_xla(name, (900, 2_000), row, "skewed", dtype)
+
+
+@pytest.mark.parametrize("name", ["rowwise", "partial", "per_row", "exact"])
+def test_several_runs_that_add_up_to_such_a_width(name):
+    check_against_xla(name, (900, 2_000), (2, 16), "uniform", "float32")
+
+
+def check_against_xla(name, size, row, pattern, dtype):
     (rows, count), rng = size, np.random.default_rng(0)
     with jax.enable_x64(dtype == "float64"):
         table, step = jnp.array(normal(0, rows, *row).astype(dtype)), program(name)

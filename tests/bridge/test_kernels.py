@@ -9,7 +9,13 @@ from tests.backend.test_kernels import each_instruction_set
 from tests.bridge.helpers import BUILDERS, assert_close, assert_equal, random_gradient, table
 
 pytestmark = pytest.mark.usefixtures("native")
-TABLES = [((3000, 17), 1, 9000), ((5,), 1, 3), ((7, 3, 16), 2, 40), ((9, 2, 5), 1, 1)]
+TABLES = [
+    ((3000, 17), 1, 9000),
+    ((5,), 1, 3),
+    ((7, 3, 16), 2, 40),
+    ((9, 2, 5), 1, 1),
+    ((500, 64), 1, 900),
+]
 
 
 def run(name, dtype):
@@ -31,6 +37,23 @@ def test_several_tables_in_one_call(name, dtype, tolerance, monkeypatch):
     assert_equal(results[1:], results[:-1])
     monkeypatch.setenv("JAXSPARSE_CPU_BACKEND", "xla")
     assert_close(results[0], run(name, dtype), tolerance)
+
+
+def test_results_do_not_depend_on_torchs_thread_count():
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(run("AdamW", torch.float32))
+    finally:
+        torch.set_num_threads(before)
+    assert_equal(results[1:], results[:-1])
+
+
+def test_torchs_threads_still_compute_with_subnormal_numbers_after_a_step():
+    run("AdamW", torch.float32)
+    halves = torch.full((1_000_000,), 2.0**-126) / 2
+    assert (halves.view(torch.int32) == 1 << 22).all()
 
 
 def test_python_threads_do_not_disturb_each_other():

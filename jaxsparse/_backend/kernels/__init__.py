@@ -9,7 +9,7 @@ from typing import Literal
 
 import jax
 
-from ._protocol import HANDLERS, VERSION
+from ._protocol import HANDLER, VERSION
 
 _CHOICE = "JAXSPARSE_CPU_BACKEND"
 _REBUILD = "Install GCC or Clang, then reinstall jaxsparse with pip's --no-cache-dir"
@@ -53,13 +53,12 @@ def library() -> ctypes.CDLL:
 
 @functools.cache
 def _register() -> str | None:
-    """Registers the handlers, or says why it cannot."""
+    """Registers the handler, or says why it cannot."""
     try:
         # A handler that is refused before the back end has started would take JAX down with it.
         jax.local_devices(backend="cpu")
-        for name in HANDLERS:
-            capsule = jax.ffi.pycapsule(getattr(library(), name))
-            jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+        capsule = jax.ffi.pycapsule(getattr(library(), HANDLER))
+        jax.ffi.register_ffi_target(HANDLER, capsule, platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         return f"the CPU kernels are unavailable: {error}"
     return None

@@ -4,8 +4,8 @@ from typing import Any
 
 from ..rule import Step
 
-VERSION = 1
-HANDLERS = ("jaxsparse_step", "jaxsparse_step_borrowed")
+VERSION = 2
+HANDLER = "jaxsparse_step"
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 _ADAM = ("b1", "b2", "eps", "eps_root")

@@ -1,12 +1,24 @@
 // The entry point for JAX arrays, and the library's housekeeping.
 
+#include <algorithm>
+
 #include "instruction_set.h"
 #include "job.h"
 #include "run.h"
-#include "xla.h"
+#include "xla/ffi/api/ffi.h"
 
 namespace jaxsparse {
 namespace {
+
+namespace ffi = xla::ffi;
+
+Pool Borrow(ffi::ThreadPool& threads) {
+  const auto start = [&threads](int64_t count, const Worker& worker) {
+    for (int64_t number = 1; number < count; ++number) threads.Schedule([=] { worker(number); });
+    worker(0);
+  };
+  return {std::max<int64_t>(threads.num_threads(), 1), start};
+}
 
 Type TypeOf(ffi::DataType type) {
   switch (type) {
@@ -96,7 +108,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_step, jaxsparse::StepArrays,
                                   .RemainingRets());
 
 // Raised whenever the calling convention changes, so that a stale build is noticed.
-extern "C" int jaxsparse_protocol() { return 1; }
+extern "C" int jaxsparse_protocol() { return 2; }
 
 extern "C" int jaxsparse_use_instruction_set(int set) {
   return jaxsparse::UseInstructionSet(static_cast<jaxsparse::InstructionSet>(set));

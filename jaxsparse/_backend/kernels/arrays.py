@@ -9,7 +9,7 @@ from ..entries import Entries
 from ..mesh import varying_alike
 from ..precision import is_half
 from ..rule import Step, arithmetic_dtype
-from ._protocol import RULE_IDS, TWINS, Flag, flags_of, scalars_of
+from ._protocol import HANDLER, RULE_IDS, TWINS, Flag, flags_of, scalars_of
 
 
 def can_step(step: Step, entries: Entries, param: Array | None, state: tuple[Array, ...]) -> bool:
@@ -82,7 +82,7 @@ def _call(
         for shape, own in [*shapes, *((x.shape, x.dtype) for x in written)]
     ]
     aliases = {first_written + i: 2 + i for i in range(len(written))}
-    rows, update, *new = jax.ffi.ffi_call("jaxsparse_step", results, input_output_aliases=aliases)(
+    rows, update, *new = jax.ffi.ffi_call(HANDLER, results, input_output_aliases=aliases)(
         *operands,
         rule=np.int32(RULE_IDS[step.rule.name]),
         flags=np.int32(flags),

@@ -1,12 +1,18 @@
-// The entry point for another framework's tensors, which are stepped in their own memory.
+// The entry point for another framework's tensors, which are stepped in their own memory and on
+// its own threads, which would otherwise spin against ours.
 #include <algorithm>
 #include <cstring>
+#include <new>
 #include <utility>
 #include <vector>
 
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#include "instruction_set.h"
 #include "job.h"
 #include "run.h"
-#include "xla.h"
 
 namespace jaxsparse {
 namespace {
@@ -38,7 +44,7 @@ struct Tensor {
   }
 };
 
-// One row of the handler's operand, as borrowed.py packs it.
+// One table's step, as borrowed.py packs it.
 struct Loan {
   int32_t rule, flags;
   std::array<uint32_t, 2> seed;
@@ -46,6 +52,8 @@ struct Loan {
   std::array<const Tensor*, kMaxStates> state;
   std::array<double, 3 + kMaxRuleScalars> scalars;
 };
+
+static_assert(sizeof(Loan) == 184 || sizeof(void*) != 8, "borrowed.py packs a loan differently");
 
 Matrix MatrixOf(const Tensor* tensor, int64_t rows) {
   if (!tensor) return {};
@@ -55,7 +63,7 @@ Matrix MatrixOf(const Tensor* tensor, int64_t rows) {
 // Writes a row number for each entry. Returns false if any lies outside the table.
 bool Flatten(const Tensor& indices, const Tensor& param, int32_t* rows) {
   const int64_t count = indices.shape[1];
-  bool outside = false;
+  uint64_t outside = 0;
   for (int64_t axis = 0; axis < indices.shape[0]; ++axis) {
     const auto* ids = reinterpret_cast<const uint64_t*>(indices.Data()) + axis * count;
     const uint64_t size = param.shape[axis];
@@ -97,15 +105,38 @@ bool Overlap(const std::vector<Job>& jobs) {
   return std::adjacent_find(spans.begin(), spans.end(), overlaps) != spans.end();
 }
 
-// If any index lies outside its table, nothing is written. The result is only there to be waited
-// for.
-ffi::Error StepBorrowed(ffi::ThreadPool threads, ffi::Buffer<ffi::U8> packed,
-                        ffi::ResultBuffer<ffi::S32> done) {
-  if (packed.dimensions().back() != sizeof(Loan)) {
-    return ffi::Error::InvalidArgument("jaxsparse: a loan has the wrong size");
-  }
-  std::vector<Loan> loans(packed.dimensions()[0]);
-  std::memcpy(loans.data(), packed.typed_data(), packed.size_bytes());
+// The signature of torch_parallel_for, from torch's stable C interface. It returns 0 on success.
+using ForeignLoop = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                                void (*body)(int64_t begin, int64_t end, void* context),
+                                void* context);
+
+// Takes subnormal numbers for zero while it lives, as XLA's threads do: x86 is slow on them.
+class NoSubnormals {
+#if defined(__x86_64__)
+ public:
+  NoSubnormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~NoSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+Pool Borrow(ForeignLoop loop, int64_t threads) {
+  const auto start = [loop](int64_t count, const Worker& worker) {
+    const auto body = [](int64_t begin, int64_t end, void* context) {
+      [[maybe_unused]] const NoSubnormals mode;
+      while (begin < end) (*static_cast<const Worker*>(context))(begin++);
+    };
+    // A worker throws nothing else.
+    if (loop(0, count, 1, body, const_cast<Worker*>(&worker)) != 0) throw std::bad_alloc();
+  };
+  return {threads, start};
+}
+
+enum class Status : int32_t { kDone, kIndexOutside, kNoMemory };
+
+Status StepBorrowed(const std::vector<Loan>& loans, const Pool& pool) {
   size_t total = 0;
   for (const Loan& loan : loans) total += loan.indices->shape[1];
   thread_local std::vector<int32_t> buffer;
@@ -114,31 +145,33 @@ ffi::Error StepBorrowed(ffi::ThreadPool threads, ffi::Buffer<ffi::U8> packed,
   std::vector<Job> jobs;
   int32_t* rows = buffer.data();
   for (const Loan& loan : loans) {
-    if (!Flatten(*loan.indices, *loan.param, rows)) {
-      return {ffi::ErrorCode::kOutOfRange, "jaxsparse: an index lies outside its table"};
-    }
+    if (!Vectorized<Flatten>()(*loan.indices, *loan.param, rows)) return Status::kIndexOutside;
     jobs.push_back(JobOf(loan, rows));
     rows += jobs.back().id_count;
   }
-  *done->typed_data() = 1;
-  const Pool pool = Borrow(threads);
+  [[maybe_unused]] const NoSubnormals mode;
   if (Overlap(jobs)) {
     for (const Job& job : jobs) Run({job}, pool);
   } else {
     Run(jobs, pool);
   }
-  return ffi::Error::Success();
+  return Status::kDone;
 }
 
 }  // namespace
+
+// If any index lies outside its table, nothing is written.
+extern "C" [[gnu::visibility("default")]] int32_t jaxsparse_step_borrowed(const char* packed,
+                                                                          int64_t count,
+                                                                          ForeignLoop loop,
+                                                                          int64_t threads) {
+  try {
+    std::vector<Loan> loans(count);
+    std::memcpy(loans.data(), packed, count * sizeof(Loan));
+    return static_cast<int32_t>(StepBorrowed(loans, Borrow(loop, threads)));
+  } catch (const std::bad_alloc&) {
+    return static_cast<int32_t>(Status::kNoMemory);
+  }
+}
+
 }  // namespace jaxsparse
-
-#pragma GCC visibility push(default)
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_step_borrowed, jaxsparse::StepBorrowed,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Arg<xla::ffi::Buffer<xla::ffi::U8>>()
-                                  .Ret<xla::ffi::Buffer<xla::ffi::S32>>());
-
-#pragma GCC visibility pop

@@ -1,7 +1,8 @@
 """Stepping another framework's tensors in their own memory.
 
 The kernel reads DLPack's descriptions of the tensors itself. Importing them as JAX arrays would cost
-0.1 ms each, compile again for every `nnz`, narrow 64-bit types, and copy whatever is unaligned.
+0.1 ms each, compile again for every `nnz`, narrow 64-bit types, and copy whatever is unaligned. It is
+called directly, since going through jit would cost more than a small step does.
 """
 
 import ctypes
@@ -10,13 +11,11 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
 from ..rule import Step
-from . import cpu_backend
+from . import cpu_backend, library
 from ._protocol import RULE_IDS, SCALARS, Flag, flags_of, scalars_of
 
+_INDEX_OUTSIDE, _NO_MEMORY = 1, 2
 _LOAN = struct.Struct(f"2i2I7P{SCALARS}d")
 _address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -42,14 +41,22 @@ def can_borrow(step: Step) -> bool:
     return step.rule.name in RULE_IDS and cpu_backend() == "native"
 
 
-def step_borrowed(loans: Sequence[Loan], to_dlpack: Callable[[Any], Any]) -> None:
-    """Takes every step. If an index lies outside its table, it takes none, and JAX raises."""
+class Lender(NamedTuple):
+    """What the other framework provides besides its tensors."""
+
+    to_dlpack: Callable[[Any], Any]
+    parallel_for: Any  # A C function of the type that borrowed.cc calls ForeignLoop.
+    threads: Callable[[], int]
+
+
+def step_borrowed(loans: Sequence[Loan], lender: Lender) -> None:
+    """Takes every step. If an index lies outside its table, it takes none and raises IndexError."""
     capsules = []
 
     def lend(tensor: Any) -> int:
         if tensor is None:
             return 0
-        capsules.append(to_dlpack(tensor))
+        capsules.append(lender.to_dlpack(tensor))
         return _address(capsules[-1], b"dltensor")
 
     def pack(loan: Loan) -> bytes:
@@ -61,14 +68,17 @@ def step_borrowed(loans: Sequence[Loan], to_dlpack: Callable[[Any], Any]) -> Non
             RULE_IDS[step.rule.name], flags, *(seed or (0, 0)), *addresses[:7], *scalars[:SCALARS]
         )
 
-    packed = np.ndarray((len(loans), _LOAN.size), np.uint8, b"".join(map(pack, loans)))
-    _program()(packed).block_until_ready()
+    status = _kernel()(
+        b"".join(map(pack, loans)), len(loans), lender.parallel_for, lender.threads()
+    )
+    if status == _INDEX_OUTSIDE:
+        raise IndexError("An index lies outside its table.")
+    if status == _NO_MEMORY:
+        raise MemoryError("There is no memory to sort the gradients' ids in. Use a smaller batch.")
 
 
 @functools.cache
-def _program() -> Callable[[np.ndarray], jax.Array]:
-    call = jax.ffi.ffi_call("jaxsparse_step_borrowed", jax.ShapeDtypeStruct((), np.int32))
-    if jax.default_backend() == "cpu":  # Naming the device would slow each call.
-        return jax.jit(lambda packed: call(packed))
-    cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
-    return jax.jit(lambda packed: call(packed), in_shardings=cpu, out_shardings=cpu)
+def _kernel() -> Callable[..., int]:
+    kernel = library().jaxsparse_step_borrowed
+    kernel.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64]
+    return kernel

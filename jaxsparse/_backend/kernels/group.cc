@@ -52,7 +52,11 @@ int64_t Grouper::GroupByCounting(int64_t count, uint32_t low, uint32_t range) {
     rows[size] = low + offset, starts[size] = start;
     size += repeats > 0, start += repeats;
   }
-  for (int64_t i = 0; i < count; ++i) order[next[keys[i] >> 32]++] = keys[i];
+  for (int64_t i = 0; i < count; ++i) {
+    uint32_t* place = order + next[keys[i] >> 32]++;
+    __builtin_prefetch(place);  // Stores that miss the cache would wait for each other.
+    *place = keys[i];
+  }
   return size;
 }
 

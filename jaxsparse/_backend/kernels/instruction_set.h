@@ -36,14 +36,16 @@ inline bool UseInstructionSet(InstructionSet set) {
 template <auto kFunction, class Signature = decltype(kFunction)>
 struct Variants;
 
-template <auto kFunction, class... Args>
-struct Variants<kFunction, void (*)(Args...)> {
-  [[gnu::flatten]] static void Baseline(Args... args) { kFunction(args...); }
+template <auto kFunction, class Result, class... Args>
+struct Variants<kFunction, Result (*)(Args...)> {
+  [[gnu::flatten]] static Result Baseline(Args... args) { return kFunction(args...); }
 #if defined(__x86_64__)
-  [[gnu::flatten, gnu::target("avx2")]] static void Avx2(Args... args) { kFunction(args...); }
-  [[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] static void Avx512(
+  [[gnu::flatten, gnu::target("avx2")]] static Result Avx2(Args... args) {
+    return kFunction(args...);
+  }
+  [[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] static Result Avx512(
       Args... args) {
-    kFunction(args...);
+    return kFunction(args...);
   }
 #endif
 };

@@ -56,6 +56,19 @@ struct Matrix {
   char* Row(int64_t row) const { return data + row * row_bytes; }
 };
 
+// The format of a matrix that is stored in the type of the arithmetic. The others are in half.h.
+template <class T>
+struct Full {
+  using Stored = T;
+  static T Widen(T x) { return x; }
+  static T Nearest(T x) { return x; }
+};
+
+template <class Format>
+typename Format::Stored* RowOf(const Matrix& matrix, int64_t row, Format) {
+  return reinterpret_cast<typename Format::Stored*>(matrix.Row(row));
+}
+
 constexpr int kMaxStates = 3;
 constexpr int kMaxRuleScalars = 11;
 

@@ -22,6 +22,7 @@ struct Row {
   T* second;
   void* third;  // A count or a record for the row.
   T* update;
+  const T *later_first, *later_second;  // The same place in a row whose turn is near.
 };
 
 template <class T>
@@ -35,46 +36,66 @@ struct Decay {
 // Partial sums in a fixed number of lanes: vectorizable, and the same on every instruction set.
 template <class T>
 T MeanSquare(const T* x, int64_t size) {
-  constexpr int kLanes = 8;
   T lanes[kLanes] = {};
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) {
 #pragma omp simd
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += x[i + lane] * x[i + lane];
   }
-  T sum = ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
-          ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
+  T quarter[kLanes / 4];
+#pragma omp simd
+  for (int lane = 0; lane < kLanes / 4; ++lane) {
+    quarter[lane] = (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 4] + lanes[lane + 12]);
+  }
+  T sum = (quarter[0] + quarter[2]) + (quarter[1] + quarter[3]);
   for (; i < size; ++i) sum += x[i] * x[i];
   return sum / static_cast<T>(size);
 }
 
-struct Entrywise {
-  static constexpr bool kRowwise = false;
-};
+// What a table of state has a number or a record for. A row is one run of the table's last axis.
+enum class Per { kNothing, kEntry, kRow };
 
-// The rule is called once for each run of the table's last axis.
-struct Rowwise {
-  static constexpr bool kRowwise = true;
+constexpr int64_t Numbers(Per per, int64_t row_size) {
+  return per == Per::kEntry ? row_size : per == Per::kRow;
+}
+
+template <Per kA = Per::kNothing, Per kB = Per::kNothing, Per kC = Per::kNothing>
+struct Keeps {
+  static constexpr Per kFirst = kA, kSecond = kB, kThird = kC;
+  static constexpr bool kRowwise = kA == Per::kRow || kB == Per::kRow || kC == Per::kRow;
+
+  template <class T, class F>
+  static void ForEachEntry(const Row<T>& r, const F& f) {
+    const Later<T> first{r.later_first}, second{r.later_second};
+    const Stream<T> update{r.update};
+    if constexpr (kA != Per::kEntry) {
+      ForEach(r.size, f, update);
+    } else if constexpr (kB != Per::kEntry) {
+      ForEach(r.size, f, first, update);
+    } else {
+      ForEach(r.size, f, first, second, update);
+    }
+  }
 };
 
 template <class T>
-struct Identity : Entrywise {
+struct Identity : Keeps<> {
   T scale;
 
   explicit Identity(const Scalars& s) : scale(s.scale) {}
   void operator()(Row<T> r) const {
-    ForEach(r.size, [&](int64_t i) { r.update[i] = scale * r.grad[i]; });
+    ForEachEntry(r, [&](int64_t i) { r.update[i] = scale * r.grad[i]; });
   }
 };
 
 template <class T, bool kNesterov>
-struct Momentum : Entrywise {
+struct Momentum : Keeps<Per::kEntry> {
   T scale;
   Decay<T> decay;
 
   explicit Momentum(const Scalars& s) : scale(s.scale), decay(s, 0) {}
   void operator()(Row<T> r) const {
-    ForEach(r.size, [&](int64_t i) {
+    ForEachEntry(r, [&](int64_t i) {
       const T g = r.grad[i], trace = r.first[i] = decay.Blend(r.first[i], g);
       r.update[i] = scale * (kNesterov ? g + decay.keep * trace : trace);
     });
@@ -82,7 +103,7 @@ struct Momentum : Entrywise {
 };
 
 template <class T, bool kNesterov>
-struct Adam : Entrywise {
+struct Adam : Keeps<Per::kEntry, Per::kEntry> {
   T scale;
   Decay<T> b1, b2;
   T eps, eps_root;
@@ -96,7 +117,7 @@ struct Adam : Entrywise {
     over_c1 = 1 / c1, over_c2 = 1 / c2, over_c1_next = 1 / c1_next;
   }
   void operator()(Row<T> r) const {
-    ForEach(r.size, [&](int64_t i) {
+    ForEachEntry(r, [&](int64_t i) {
       const T g = r.grad[i];
       const T mu = r.first[i] = b1.Blend(r.first[i], g);
       const T nu = r.second[i] = b2.Blend(r.second[i], g * g);
@@ -107,7 +128,7 @@ struct Adam : Entrywise {
 };
 
 template <class T, bool kNesterov>
-struct PerRowAdam : Rowwise {
+struct PerRowAdam : Keeps<Per::kEntry, Per::kEntry, Per::kRow> {
   Adam<T, kNesterov> adam;
 
   explicit PerRowAdam(const Scalars& s) : adam(s) {}
@@ -122,12 +143,12 @@ struct PerRowAdam : Rowwise {
 };
 
 template <class T, bool kEpsInSqrt>
-struct Adagrad : Entrywise {
+struct Adagrad : Keeps<Per::kEntry> {
   T scale, eps;
 
   explicit Adagrad(const Scalars& s) : scale(s.scale), eps(s.rule[0]) {}
   void operator()(Row<T> r) const {
-    ForEach(r.size, [&](int64_t i) {
+    ForEachEntry(r, [&](int64_t i) {
       const T g = r.grad[i], sum = r.first[i] += g * g;
       const T root = kEpsInSqrt ? std::sqrt(sum + eps) : std::sqrt(sum) + eps;
       const T inverse = 1 / root;
@@ -137,19 +158,19 @@ struct Adagrad : Entrywise {
 };
 
 template <class T>
-struct RowwiseAdagrad : Rowwise {
+struct RowwiseAdagrad : Keeps<Per::kRow> {
   T scale, eps;
 
   explicit RowwiseAdagrad(const Scalars& s) : scale(s.scale), eps(s.rule[0]) {}
   void operator()(Row<T> r) const {
     const T root = std::sqrt(*r.first += MeanSquare(r.grad, r.size)) + eps;
     const T factor = root == 0 ? 0 : scale / root;
-    ForEach(r.size, [&](int64_t i) { r.update[i] = factor * r.grad[i]; });
+    ForEachEntry(r, [&](int64_t i) { r.update[i] = factor * r.grad[i]; });
   }
 };
 
 template <class T>
-struct PartialRowwiseAdam : Rowwise {
+struct PartialRowwiseAdam : Keeps<Per::kEntry, Per::kRow> {
   T scale;
   Decay<T> b1, b2;
   T eps, c1, c2;
@@ -159,21 +180,21 @@ struct PartialRowwiseAdam : Rowwise {
   void operator()(Row<T> r) const {
     const T nu = *r.second = b2.Blend(*r.second, MeanSquare(r.grad, r.size));
     const T factor = scale / (c1 * (std::sqrt(nu / c2) + eps));
-    ForEach(r.size, [&](int64_t i) {
+    ForEachEntry(r, [&](int64_t i) {
       r.update[i] = factor * (r.first[i] = b1.Blend(r.first[i], r.grad[i]));
     });
   }
 };
 
 template <class T>
-struct Ftrl : Entrywise {
+struct Ftrl : Keeps<Per::kEntry, Per::kEntry> {
   T rate, l1, l2, beta;
 
   explicit Ftrl(const Scalars& s)
       : rate(s.rule[0]), l1(s.rule[1]), l2(s.rule[2]), beta(s.rule[3]) {}
   void operator()(Row<T> r) const {
     if (rate == 0) return static_cast<void>(std::fill_n(r.update, r.size, T{0}));
-    ForEach(r.size, [&](int64_t i) {
+    ForEachEntry(r, [&](int64_t i) {
       const T g = r.grad[i], w = r.param[i], old_root = std::sqrt(r.second[i]);
       const T root = std::sqrt(r.second[i] += g * g);
       const T z = r.first[i] += g - (root - old_root) * w / rate;
@@ -187,7 +208,7 @@ struct Ftrl : Entrywise {
 
 // Applies the steps that a row has missed. Its scalars are eps, the clock and the clock's period.
 template <class T>
-struct CatchUp : Rowwise {
+struct CatchUp : Keeps<Per::kEntry, Per::kEntry, Per::kRow> {
   enum Field { kShrink, kPull, kWeight, kKeep1, kKeep2, kAnchor };
 
   T eps, clock, period;
@@ -217,7 +238,7 @@ struct CatchUp : Rowwise {
     const T floor = eps * (pull / (weight == 0 ? 1 : weight));
     const T now = Decays(r) ? clock : clock + period;
     a[kShrink] = a[kPull] = a[kWeight] = 0, a[kKeep1] = a[kKeep2] = 1, a[kAnchor] = now;
-    ForEach(r.size, [&](int64_t i) {
+    ForEachEntry(r, [&](int64_t i) {
       const T mu = r.first[i], nu = r.second[i], root = std::sqrt(nu) + floor;
       then(i, shrink * r.param[i] - pull * mu / (root == 0 ? 1 : root), keep1 * mu, keep2 * nu);
     });
@@ -231,7 +252,7 @@ struct CatchUp : Rowwise {
 };
 
 template <class T>
-struct ExactAdamW : Rowwise {
+struct ExactAdamW : Keeps<Per::kEntry, Per::kEntry, Per::kRow> {
   CatchUp<T> catch_up;
   Decay<T> b1, b2;
   T over_c1, over_c2, rate, weight_decay;
