@@ -11,6 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse._backend import on_huge_pages
+
 from .measure import Contender
 from .workloads import Batch, Workload
 
@@ -41,11 +43,14 @@ def floor(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
     widths = np.array(
         {"adam": [width] * 3, "adagrad": [width] * 2, "rowwise_adagrad": [width, 1]}[rule]
     )
-    # JAX allocates them, since NumPy would ask for huge pages, which no contender has.
+    # As for jaxsparse, the state has huge pages and the table has not. NumPy would give them to all.
     tables = [
         [jnp.zeros((rows, w), jnp.uint32).block_until_ready() for w in widths]
         for rows in workload.rows
     ]
+    for _, *state in tables:
+        for table in state:
+            on_huge_pages(table)
     addresses = [
         np.array([table.unsafe_buffer_pointer() for table in own], np.uint64) for own in tables
     ]

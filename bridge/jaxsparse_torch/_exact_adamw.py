@@ -17,7 +17,7 @@ from . import _stepping
 from ._adam import AdamW, adam_hyper
 from ._base import Group, State, seed_for
 from ._gradients import Rows, arithmetic_dtype, weights_of
-from ._named import Work, real_rows
+from ._named import Work, on_huge_pages, real_rows
 
 _TABLES = ("exp_avg", "exp_avg_sq", "owed")
 _ROWS_AT_ONCE = 2**16
@@ -112,7 +112,7 @@ class ExactAdamW(AdamW):
         rows = weights.shape[:-1] if weights.dim() > 1 else weights.shape
         like: Any = {"dtype": arithmetic_dtype(weights.dtype).to_real(), "device": weights.device}
         if "owed" not in state:
-            state["owed"] = torch.tensor(lag.RECORD, **like).repeat(*rows, 1)
+            state["owed"] = on_huge_pages(torch.tensor(lag.RECORD, **like).repeat(*rows, 1))
             state["history"] = torch.tensor(Run(), **like).repeat(PERIOD, 1)
             state["lagging"] = 0  # Steps since every row was up to date.
         if state["owed"].shape != (*rows, len(lag.RECORD)):

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jaxsparse._backend import Loan, Step
+from jaxsparse._backend import Loan, Step, prefer_huge_pages
 
 from . import _stepping
 from ._base import Group, Optimizer, State, check_range, seed_for
 from ._gradients import Rows, arithmetic_dtype, gradient_of, weights_of
 
 _RANGES = ("lr", "lr_decay", "eps", "weight_decay", "initial_accumulator_value", "momentum")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class Table(NamedTuple):
@@ -106,7 +107,10 @@ class NamedOptimizer(Optimizer):
         return _stepping.loan(step, work.grad, work.weights, tables, work.seed)
 
     def _after_sparse_step(self, work: Work) -> None:
-        if "step" in work.state:
+        count = work.state.get("step")
+        if isinstance(count, Tensor) and count.dtype is _ONE.dtype:
+            count.add_(_ONE)  # Several times as quick as adding a Python number.
+        elif count is not None:
             work.state["step"] += 1
         if work.weights is not work.param:
             torch.autograd.graph.increment_version(work.param)
@@ -129,7 +133,7 @@ class NamedOptimizer(Optimizer):
             table = state.get(key)
             if table is None:
                 value = complex(start, start) if weights.is_complex() else start
-                state[key] = (
+                state[key] = on_huge_pages(
                     weights.new_full(shape, value, dtype=dtype)
                     if per_row
                     else torch.full_like(weights, value, dtype=dtype)
@@ -147,6 +151,12 @@ class NamedOptimizer(Optimizer):
             ):
                 state[key] = table.to(weights.device, dtype).to_dense()
         return state
+
+
+def on_huge_pages(table: Tensor) -> Tensor:
+    if type(table) is Tensor and table.is_cpu:
+        prefer_huge_pages(table.data_ptr(), table.nbytes)
+    return table
 
 
 def _check_dense(work: Work, number: int) -> None:

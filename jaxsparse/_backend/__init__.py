@@ -13,6 +13,7 @@ from .entries import MAX_ROWS, Entries
 from .kernels import cpu_backend
 from .kernels.borrowed import Lender, Loan, can_borrow, step_borrowed
 from .mesh import mesh_of, replicated, take, within
+from .pages import on_huge_pages, prefer_huge_pages
 from .precision import is_half, round_to, widen, widened
 from .rule import IDENTITY, Rule, Step
 
@@ -31,6 +32,8 @@ __all__ = [
     "full_like",
     "is_half",
     "mesh_of",
+    "on_huge_pages",
+    "prefer_huge_pages",
     "read_rows",
     "replicated",
     "round_to",

@@ -13,6 +13,7 @@ from . import device, shards, xla
 from .entries import Entries
 from .kernels import cpu_backend
 from .mesh import Layout, mesh_of, on_each_part, replicated, within
+from .pages import on_huge_pages
 from .rule import Step
 
 
@@ -61,8 +62,8 @@ def full_like(
     """An array of `value`, with the table's first `dims` dimensions, cut as they are, then `last`."""
     shape = (*jnp.shape(table)[:dims], *last)
     if mesh_of(table):
-        return _full_like(table, jnp.asarray(value, dtype), shape, dims)
-    return jnp.full_like(table, jnp.asarray(value, dtype), dtype, shape)
+        return on_huge_pages(_full_like(table, jnp.asarray(value, dtype), shape, dims))
+    return on_huge_pages(jnp.full_like(table, jnp.asarray(value, dtype), dtype, shape))
 
 
 def cut_like(table: Array, x: Array, dims: int) -> Array:
