@@ -1,7 +1,7 @@
 """What is known about each array of a gradient's program: that it is a sum of rows, or why not."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -125,3 +125,11 @@ def to_sparse_rows(form: Sum, shape: tuple[int, ...], dtype: Any, wait: Array) -
 def _entries(piece: Piece, shape: tuple[int, ...]) -> Entries:
     count = count_rows(shape[: piece.k])
     return Entries(ravel(piece.indices, shape[: piece.k]), piece.values, count, summed=False)
+
+
+def indices_under(corners: Array, window: Sequence[int], fits: Array) -> Array:
+    """The indices that a window covers at each of `corners` [n, k]: -1 where it does not fit."""
+    k = len(window)
+    offsets = jnp.indices(window, jnp.int32).reshape(k, -1).T
+    indices = corners[:, None, :] + offsets[None, :, :]
+    return jnp.where(fits[:, None, None], indices, -1).reshape(-1, k)

@@ -12,6 +12,7 @@ from jax.experimental.sparse import BCOO
 
 from .. import _jaxprs
 from .._backend import within
+from .._masks import flagged_parts
 from .._rows.bcoo import is_bcoo, stored, with_data
 from . import rules  # noqa: F401  Importing them registers them.
 from .fence import fence
@@ -172,24 +173,12 @@ def _choose(path: Any, result: Value, wish: bool | None, warned: set[str]) -> Ar
 
 
 def _wishes(sparse: Any, params: Any) -> list[bool | None]:
-    # An equinox module is callable too, but its leaves are booleans.
-    if callable(sparse) and all(map(callable, jax.tree.leaves(sparse))):
-        sparse = sparse(params)
-
     def is_leaf(x: Any) -> bool:
         return x is None or is_bcoo(x)
 
-    structure: Any
-    flags, structure = jax.tree.flatten(sparse, is_leaf=is_leaf)
-    try:
-        parts = structure.flatten_up_to(params)
-    except ValueError as error:
-        raise ValueError(
-            f"sparse must be a tree of booleans like the parameters, or a prefix of one. {error}"
-        ) from None
     return [
         None if is_leaf(flag) else bool(flag)
-        for flag, part in zip(flags, parts, strict=True)
+        for flag, part in flagged_parts("sparse", sparse, params, is_leaf)[0]
         for _ in jax.tree.leaves(part, is_leaf=is_bcoo)
     ]
 

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 from .. import _jaxprs
 from .._backend import replicated, within
 from .._rows.bcoo import is_bcoo, stored, with_data
+from .forms import indices_under
 
 # For some leaves, by position: arrays of indices [n, k], in which -1 is padding.
 Reads = dict[int, list[Array]]
@@ -132,9 +133,7 @@ def _windows(
     last = jnp.array([[shape[axis] - sizes[axis] for axis in range(k)]], wide)
     inside = jnp.clip(corner, 0, last)
     fits = clip | jnp.all(inside == corner, axis=1)
-    offsets = jnp.indices(sizes[:k], jnp.int32).reshape(k, -1).T
-    indices = inside.astype(jnp.int32)[:, None, :] + offsets[None, :, :]
-    return jnp.where(fits[:, None, None], indices, -1).reshape(-1, k)
+    return indices_under(inside.astype(jnp.int32), sizes[:k], fits)
 
 
 def _gather(eqn: JaxprEqn, indices: Any) -> Array | None:

@@ -6,6 +6,7 @@ import jax
 import optax
 
 from .._backend import Step
+from .._masks import flagged_parts
 from .mechanism import Core, Lazy, Tail, lazy, step_tree
 from .trees import Tree, is_leaf, map_params
 
@@ -109,19 +110,12 @@ def current(rate: Rate, state: Any) -> tuple[Any, Any]:
 
 def expand_mask(mask: Any, params: Tree) -> Tree:
     """A boolean for every parameter, from a tree, a prefix of one, or a function."""
-    # An equinox module is callable too, but its leaves are booleans.
-    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-        mask = mask(params)
 
     def spread(flag: Any, part: Tree) -> Tree:
         return map_params(lambda _: all(jax.tree.leaves(flag)) and flag is not None, part)
 
-    try:
-        return jax.tree.map(spread, mask, params, is_leaf=is_leaf)
-    except ValueError as error:
-        raise ValueError(
-            f"mask must be a tree of booleans like the parameters, or a prefix of one. {error}"
-        ) from None
+    pairs, structure = flagged_parts("mask", mask, params, is_leaf)
+    return structure.unflatten(spread(*pair) for pair in pairs)
 
 
 def _descent(learning_rate: Rate | None, state: Any) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from ..._backend import MAX_ROWS, replicated
 from ..._jaxprs import shape_of
-from ..forms import Dense, Form, Piece, Sum, Value, add, blocked, each, is_zero
+from ..forms import Dense, Form, Piece, Sum, Value, add, blocked, each, indices_under, is_zero
 from ..interpreter import form_rule
 from .layout import place
 
@@ -110,9 +110,7 @@ def _blocks(
         blocks = jax.vmap(lambda *x: lax.dynamic_update_slice(row, x[0], x[1:]))(
             blocks, *[zeros] * k, *corner[k:]
         )
-    offsets = jnp.indices(window[:k], jnp.int32).reshape(k, -1).T
-    indices = jnp.stack(corner[:k], axis=1)[:, None, :] + offsets[None, :, :]
-    indices = jnp.where(fits[:, None, None], indices, -1).reshape(-1, k)
+    indices = indices_under(jnp.stack(corner[:k], axis=1), window[:k], fits)
     return Sum((Piece(indices, blocks.reshape(len(indices), *shape[k:]), looked_up),))
 
 

@@ -1,0 +1,24 @@
+"""Arguments that choose among parameters: a tree of flags, a prefix of one, or a function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def flagged_parts(
+    name: str, mask: Any, params: Any, is_flag: Callable[[Any], bool]
+) -> tuple[list[tuple[Any, Any]], Any]:
+    """Each flag with the part of `params` that it stands for, and the structure of the flags."""
+    # An equinox module is callable too, but its leaves are booleans.
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(params)
+    structure: Any
+    flags, structure = jax.tree.flatten(mask, is_leaf=is_flag)
+    try:
+        parts = structure.flatten_up_to(params)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be a tree of booleans like the parameters, or a prefix of one. {error}"
+        ) from None
+    return list(zip(flags, parts, strict=True)), structure
