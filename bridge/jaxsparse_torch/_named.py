@@ -121,7 +121,7 @@ class NamedOptimizer(Optimizer):
         self._dense_steps(group, wide, grads, [work.state for work in works])
         for work, own in zip(works, wide, strict=True):
             if own is not work.weights:
-                work.weights.copy_(_stepping.rounded(work.weights.dtype, own, work.seed))
+                _stepping.assign(work.weights, own, work.seed)
 
     def _complete_state(self, group: Group, weights: Tensor, old: State, number: int) -> State:
         """A copy of the state, with what it lacks made, and what the user has replaced checked."""

@@ -158,8 +158,7 @@ def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[Loan]:
     if isinstance(update, Entries):
         return [_stepping.loan(Step(), from_entries(update, weights.shape), weights, (), seed)]
     dtype = arithmetic_dtype(weights.dtype)
-    moved = weights.to(dtype) + to_torch(update).to(dtype)
-    weights.copy_(_stepping.rounded(weights.dtype, moved, seed))
+    _stepping.assign(weights, weights.to(dtype) + to_torch(update).to(dtype), seed)
     return []
 
 

@@ -1,12 +1,18 @@
-"""Sharing a process with JAX: GPU memory, forks, and 64-bit types."""
+"""Sharing a process with JAX: GPU memory, threads, forks, and 64-bit types."""
 
 import contextlib
+import ctypes
+import functools
 import os
+import pathlib
 import warnings
 from collections.abc import Iterable
 
 import jax
 import torch
+from torch.utils.dlpack import to_dlpack
+
+from jaxsparse._backend import Lender
 
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
@@ -17,6 +23,7 @@ _MEMORY_SETTINGS = (
 if not any(name in os.environ for name in _MEMORY_SETTINGS):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX would take most of torch's GPU.
 
+_FORKED_WITHOUT_EXEC = 0x40  # Among the flags that Linux keeps for a process.
 _started = _forked = False
 
 
@@ -52,6 +59,23 @@ def enter(tensor: torch.Tensor) -> None:
             f"The tensor is on {device}, but JAX has no GPU back end. "
             f'Install one: pip install "jax[cuda{major}]".'
         ) from None
+
+
+@functools.cache
+def lender() -> Lender:
+    """The kernel runs on torch's threads, except after a fork, when OpenMP may wait for dead ones."""
+    # Looking in torch's extension module also looks in the libraries that it loads.
+    loop = None if _born_of_a_fork() else ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    return Lender(to_dlpack, loop, torch.get_num_threads)
+
+
+def _born_of_a_fork() -> bool:
+    """Asks Linux, since the fork may have come before this module was imported."""
+    try:
+        fields = pathlib.Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return False
+    return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
 def precision_for(tensors: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[object]:

@@ -1,6 +1,5 @@
 """Taking sparse steps: all of them, in the tensors' own memory, or else none."""
 
-import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -10,10 +9,9 @@ import jax
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from jaxsparse import _backend
-from jaxsparse._backend import Entries, Lender, Loan, Step
+from jaxsparse._backend import Entries, Loan, Step
 from jaxsparse._rows.indices import count_rows
 from jaxsparse._rows.regroup import regroup
 
@@ -58,7 +56,7 @@ def run(loans: Sequence[Loan]) -> None:
         written += param, *state
     if borrowed:
         try:
-            _backend.step_borrowed(borrowed, _lender())
+            _backend.step_borrowed(borrowed, _runtime.lender())
         except IndexError:
             for own in borrowed:
                 Rows(own.indices, own.values).check(own.param.shape)
@@ -78,20 +76,12 @@ def coalesced(rows: Rows, shape: Any, whole_rows: bool = False) -> Rows:
         return from_entries(_sum_duplicates(entries, tuple(shape), k), shape)
 
 
-def rounded(dtype: torch.dtype, wide: Tensor, seed: Seed) -> Tensor:
-    if seed is None or dtype == wide.dtype:
-        return wide.to(dtype)
-    name = str(dtype).removeprefix("torch.")
-    return torch.from_dlpack(
-        _round(jax.numpy.dtype(name), array(wide), np.array(seed, np.uint32))
-    ).clone()
-
-
-@functools.cache
-def _lender() -> Lender:
-    # Looking in torch's extension module also looks in the libraries that it loads.
-    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    return Lender(to_dlpack, parallel_for, torch.get_num_threads)
+def assign(weights: Tensor, wide: Tensor, seed: Seed) -> None:
+    """Rounds `wide` into `weights`, stochastically if there is a seed."""
+    if seed is not None and weights.dtype != wide.dtype:
+        dtype = jax.numpy.dtype(str(weights.dtype).removeprefix("torch."))
+        wide = torch.from_dlpack(_round(dtype, array(wide), np.array(seed, np.uint32))).clone()
+    weights.copy_(wide)
 
 
 def _can_lend(own: Loan) -> bool:

@@ -69,6 +69,27 @@ def forking():
     assert child.exitcode == 0
 
 
+def forking_before_the_first_step():
+    torch.set_num_threads(2)
+    shared = (
+        torch.zeros(50_000, 64).share_memory_().requires_grad_()
+    )  # This starts torch's threads.
+    optimizer = ours.Adagrad([shared], lr=0.5)
+    optimizer.share_memory()
+
+    def step():  # Too small for torch to use its threads, and large enough for the kernel to.
+        nn.functional.embedding(torch.arange(256), shared, sparse=True).sum().backward()
+        optimizer.step()
+
+    child = multiprocessing.get_context("fork").Process(target=step)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+    assert (shared[:256] == -0.5).all()
+    assert not shared[256:].any()
+
+
 def _train_replica(rank, folder):
     def run(wrap, share):
         torch.manual_seed(0)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <system_error>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -122,16 +124,29 @@ class NoSubnormals {
 #endif
 };
 
+void Work(const Worker& worker, int64_t number) {
+  [[maybe_unused]] const NoSubnormals mode;
+  worker(number);
+}
+
 Pool Borrow(ForeignLoop loop, int64_t threads) {
   const auto start = [loop](int64_t count, const Worker& worker) {
     const auto body = [](int64_t begin, int64_t end, void* context) {
-      [[maybe_unused]] const NoSubnormals mode;
-      while (begin < end) (*static_cast<const Worker*>(context))(begin++);
+      while (begin < end) Work(*static_cast<const Worker*>(context), begin++);
     };
     // A worker throws nothing else.
     if (loop(0, count, 1, body, const_cast<Worker*>(&worker)) != 0) throw std::bad_alloc();
   };
   return {threads, start};
+}
+
+void StartNewThreads(int64_t count, const Worker& worker) {
+  try {
+    for (int64_t number = 1; number < count; ++number) std::thread(Work, worker, number).detach();
+  } catch (const std::system_error&) {
+    // The workers that did start take the others' shares.
+  }
+  worker(0);
 }
 
 enum class Status : int32_t { kDone, kIndexOutside, kNoMemory };
@@ -168,7 +183,8 @@ extern "C" [[gnu::visibility("default")]] int32_t jaxsparse_step_borrowed(const 
   try {
     std::vector<Loan> loans(count);
     std::memcpy(loans.data(), packed, count * sizeof(Loan));
-    return static_cast<int32_t>(StepBorrowed(loans, Borrow(loop, threads)));
+    const Pool pool = loop ? Borrow(loop, threads) : Pool{threads, StartNewThreads};
+    return static_cast<int32_t>(StepBorrowed(loans, pool));
   } catch (const std::bad_alloc&) {
     return static_cast<int32_t>(Status::kNoMemory);
   }

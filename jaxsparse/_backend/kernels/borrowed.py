@@ -45,7 +45,7 @@ class Lender(NamedTuple):
     """What the other framework provides besides its tensors."""
 
     to_dlpack: Callable[[Any], Any]
-    parallel_for: Any  # A C function of the type that borrowed.cc calls ForeignLoop.
+    parallel_for: Any  # A ForeignLoop of borrowed.cc, or None to start new threads for each step.
     threads: Callable[[], int]
 
 

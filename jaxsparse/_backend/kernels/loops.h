@@ -60,11 +60,10 @@ void ForEach(int64_t size, const F& f, const Wanted... wanted) {
   for (int64_t rest = i; rest < size; ++rest) f(rest);
 }
 
-// Narrow rows cost more in loop overhead than in arithmetic, so the usual widths get loops of their
-// own. Calls f(width) with a compile-time constant: the width if it is one of them, or else
-// kAnyWidth.
 constexpr int64_t kAnyWidth = 0;
 
+// Narrow rows cost more in loop overhead than in arithmetic, so the usual widths get loops of their
+// own. Calls f with a compile-time constant: the width if it is one of those, or else kAnyWidth.
 template <class T, class F>
 auto WithWidth(int64_t width, const F& f) {
   if constexpr (std::is_same_v<T, float>) {

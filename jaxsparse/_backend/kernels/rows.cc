@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kBlockBytes = 8192;
 constexpr int64_t kMaxRowsAhead = 24;
+constexpr int kBuffers = 4;  // Of a block each, in a Stepper's scratch memory.
 
 template <class T, class F>
 void WithFormat(const Matrix& matrix, const F& f) {
@@ -23,15 +24,13 @@ void WithFormat(const Matrix& matrix, const F& f) {
 
 bool IsHalf(const Matrix& matrix) { return SizeOf(matrix.type) == 2; }
 
-constexpr int kBuffers = 4;
-
 template <class T>
 int64_t BlockRows(const Job& job) {
   return std::max<int64_t>(kBlockBytes / (job.grad.width * sizeof(T)), 1);
 }
 
-// Takes each block through a few tight loops. A single loop that did everything would be too long
-// for the processor to overlap the page walks of successive rows, which are most of the cost.
+// Takes each block through a few tight loops. A single loop with every option in it would be too
+// long for the processor to overlap the page walks of successive rows.
 template <class T, int64_t kWidth>
 class Stepper {
  public:
@@ -104,8 +103,9 @@ class Stepper {
     const int64_t width = Width();
     WithFormat<T>(grad, [&](auto format) {
       if (block.starts) {
-        for (int64_t i = 0; i < block.size; ++i)
+        for (int64_t i = 0; i < block.size; ++i) {
           block.Sum<kWidth>(grad, i, format, sums + i * width);
+        }
       } else {
         const auto* from = RowOf(grad, begin, format);
         ForEach(block.size * width, [=](int64_t j) { sums[j] = T{0} + format.Widen(from[j]); });

@@ -25,8 +25,10 @@ void ApplyRule(const Job& job, const Block& rows, const Operands<T>& operands) {
   block.ForEachRow([&](int64_t i, int64_t row, int64_t later) {
     if (Rule::kFirst == Per::kRow) Prefetch(first.Row(later), 0);
     if (Rule::kSecond == Per::kRow) Prefetch(second.Row(later), 0);
-    if (Rule::kThird == Per::kRow)
-      Prefetch(third.Row(later), 0), Prefetch(third.Row(later + 1), -1);
+    if (Rule::kThird == Per::kRow) {
+      Prefetch(third.Row(later), 0);
+      Prefetch(third.Row(later), third.row_bytes - 1);
+    }
     alignas(kCacheLine) T registers[std::max<int64_t>(kWidth, 1)];
     T* sum = kWidth == kAnyWidth ? o.spare_row : registers;
     if (!o.grad) block.Sum<kWidth>(grad, i, Full<T>{}, sum);
