@@ -185,6 +185,12 @@ def test_half_precision_gets_float32_state_and_arithmetic():
     assert {x.dtype.name for x in state[0].nu} == {"float32"}
 
 
+def test_apply_if_finite_needs_no_lifting_to_be_in_place():
+    tx = optax.apply_if_finite(jaxsparse.adam(0.1), 3)
+    step = training_step(lambda t, ids: (t[ids] ** 2).sum(), tx)
+    assert temporaries(step, tx, TABLE, jnp.zeros(1024, int)) < 0.05 * TABLE_BYTES
+
+
 @pytest.mark.parametrize("name", ["chain", "lion", "apply_if_finite", "rprop"])
 def test_a_lifted_step_is_in_place(name):
     tx = jaxsparse.lift(stock.build(name))
