@@ -39,19 +39,28 @@ def test_several_tables_in_one_call(name, dtype, tolerance, monkeypatch):
     assert_close(results[0], run(name, dtype), tolerance)
 
 
-def test_results_do_not_depend_on_torchs_thread_count():
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append(run("AdamW", torch.float32))
-    finally:
-        torch.set_num_threads(before)
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_results_do_not_depend_on_torchs_thread_count(set_threads):
+    results = []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        results.append(run("AdamW", torch.float32))
     assert_equal(results[1:], results[:-1])
 
 
-def test_torchs_threads_still_compute_with_subnormal_numbers_after_a_step():
-    run("AdamW", torch.float32)
+def test_threads_that_a_step_starts_still_compute_with_subnormal_numbers(set_threads):
+    param = table(3000, 64)
+    optimizer = BUILDERS["SGD"]([param], lr=0.1)
+    param.grad = random_gradient(0, param, 9000, 1)
+    optimizer.step()
+    set_threads(torch.get_num_threads() + 6)
+    optimizer.step()
     halves = torch.full((1_000_000,), 2.0**-126) / 2
     assert (halves.view(torch.int32) == 1 << 22).all()
 

@@ -8,10 +8,6 @@
 #include <utility>
 #include <vector>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
-
 #include "instruction_set.h"
 #include "job.h"
 #include "run.h"
@@ -112,27 +108,10 @@ using ForeignLoop = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
                                 void (*body)(int64_t begin, int64_t end, void* context),
                                 void* context);
 
-// Takes subnormal numbers for zero while it lives, as XLA's threads do: x86 is slow on them.
-class NoSubnormals {
-#if defined(__x86_64__)
- public:
-  NoSubnormals() { _mm_setcsr(saved_ | 0x8040); }
-  ~NoSubnormals() { _mm_setcsr(saved_); }
-
- private:
-  const unsigned saved_ = _mm_getcsr();
-#endif
-};
-
-void Work(const Worker& worker, int64_t number) {
-  [[maybe_unused]] const NoSubnormals mode;
-  worker(number);
-}
-
 Pool Borrow(ForeignLoop loop, int64_t threads) {
   const auto start = [loop](int64_t count, const Worker& worker) {
     const auto body = [](int64_t begin, int64_t end, void* context) {
-      while (begin < end) Work(*static_cast<const Worker*>(context), begin++);
+      while (begin < end) (*static_cast<const Worker*>(context))(begin++);
     };
     // A worker throws nothing else.
     if (loop(0, count, 1, body, const_cast<Worker*>(&worker)) != 0) throw std::bad_alloc();
@@ -142,7 +121,7 @@ Pool Borrow(ForeignLoop loop, int64_t threads) {
 
 void StartNewThreads(int64_t count, const Worker& worker) {
   try {
-    for (int64_t number = 1; number < count; ++number) std::thread(Work, worker, number).detach();
+    for (int64_t number = 1; number < count; ++number) std::thread(worker, number).detach();
   } catch (const std::system_error&) {
     // The workers that did start take the others' shares.
   }
@@ -164,7 +143,6 @@ Status StepBorrowed(const std::vector<Loan>& loans, const Pool& pool) {
     jobs.push_back(JobOf(loan, rows));
     rows += jobs.back().id_count;
   }
-  [[maybe_unused]] const NoSubnormals mode;
   if (Overlap(jobs)) {
     for (const Job& job : jobs) Run({job}, pool);
   } else {

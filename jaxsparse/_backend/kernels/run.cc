@@ -4,6 +4,10 @@
 #include <cstring>
 #include <deque>
 
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
 #include "group.h"
 #include "rows.h"
 
@@ -17,6 +21,19 @@ constexpr int64_t kBytesPerChunk = 32 << 10;
 // Every part reads all the ids, so more parts than this gain nothing.
 constexpr int64_t kMaxParts = 8;
 constexpr int64_t kChunksPerThread = 8;
+
+// Takes subnormal numbers for zero while it lives, as XLA's threads do: x86 is slow on them.
+// It must not live while a pool starts threads, which would inherit the mode.
+class NoSubnormals {
+#if defined(__x86_64__)
+ public:
+  NoSubnormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~NoSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
 
 // One range of one job's table.
 struct Part {
@@ -99,6 +116,7 @@ void Run(const std::vector<Job>& jobs, const Pool& pool) {
       const int32_t* rows = chunk.groups.rows;
       std::copy(rows + chunk.begin, rows + chunk.end, out + chunk.first_slot + chunk.begin);
     }
+    [[maybe_unused]] const NoSubnormals mode;
     StepChunk(chunk);
   });
 }
