@@ -15,8 +15,8 @@ PAGE = (pathlib.Path(__file__).parents[1] / "docs" / "errors.md").read_text("utf
 TABLE = jnp.zeros((6, 2))
 
 
-def update(tx, grad, table=TABLE):
-    return tx.update(grad, tx.init(table), table)
+def update(tx, grad):
+    return tx.update(grad, tx.init(TABLE), TABLE)
 
 
 def mask_by_a_function(grad):

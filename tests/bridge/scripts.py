@@ -71,9 +71,8 @@ def forking():
 
 def forking_before_the_first_step():
     torch.set_num_threads(2)
-    shared = (
-        torch.zeros(50_000, 64).share_memory_().requires_grad_()
-    )  # This starts torch's threads.
+    # Filling a table this large starts torch's threads.
+    shared = torch.zeros(50_000, 64).share_memory_().requires_grad_()
     optimizer = ours.Adagrad([shared], lr=0.5)
     optimizer.share_memory()
 

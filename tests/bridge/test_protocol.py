@@ -246,7 +246,7 @@ def test_a_thousand_sizes_compile_few_programs_and_hold_no_memory(name):
                 arrays = len(jax.live_arrays())
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-    assert compiled or name == "SparseAdam"  # Its one program may be there already.
+    assert compiled or name == "SparseAdam"  # On the kernels it compiles nothing.
     assert sum(compiled) <= 24
     assert len(jax.live_arrays()) <= arrays
     assert param.data_ptr() == address
