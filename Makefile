@@ -6,7 +6,7 @@ PACKAGES ?=
 ARGS ?=
 
 PIP = $(VENV)/bin/python -m pip install --quiet
-KERNELS = $(wildcard jaxsparse/_backend/kernels/*.cc jaxsparse/_backend/kernels/*.h)
+KERNELS := $(shell find jaxsparse -name "*.cc" -o -name "*.h")
 # With an NVIDIA GPU, the tests and the benchmark get a JAX that can use it.
 CUDA = $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
 
