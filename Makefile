@@ -10,15 +10,27 @@ KERNELS := $(shell find jaxsparse -name "*.cc" -o -name "*.h")
 # With an NVIDIA GPU, the tests and the benchmark get a JAX that can use it.
 CUDA = $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
 
-.PHONY: demo test bench lint
+PYTEST = $(VENV)/bin/python $(RUNNER) -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+# pytest exits with 5 if ARGS selects none of a command's tests.
+OR_NO_TESTS = $(if $(ARGS),|| [ $$? = 5 ])
+
+.PHONY: demo test coverage bench lint
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python examples/text_classifier.py $(ARGS)
 
+# JAX can be given virtual devices only before it starts, so sharding has a command of its own.
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not four_devices" $(ARGS) $(OR_NO_TESTS)
+	JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu $(PYTEST) -m four_devices $(ARGS) $(OR_NO_TESTS)
 
-bench: $(VENV)/.test
+coverage: $(VENV)/.test
+	$(VENV)/bin/coverage erase
+	$(MAKE) test RUNNER="-m coverage run"
+	$(VENV)/bin/coverage combine --quiet
+	$(VENV)/bin/coverage report --precision 2 --show-missing --skip-covered
+
+bench: $(VENV)/.test $(VENV)/.fbgemm
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.test
@@ -39,3 +51,8 @@ $(VENV)/.package: pyproject.toml CMakeLists.txt $(KERNELS) | $(VENV)/bin/python
 $(VENV)/.test: requirements-dev.txt | $(VENV)/.package
 	$(PIP) --requirement requirements-dev.txt torch==2.13.0 $(CUDA) $(PACKAGES)
 	@touch $@
+
+# The benchmark's rival has wheels for few platforms. Its requirements could replace our torch.
+$(VENV)/.fbgemm: | $(VENV)/.test
+	@$(PIP) --no-deps --only-binary :all: fbgemm-gpu-cpu==1.8.0 && touch $@ \
+	  || echo "FBGEMM could not be installed here, so the benchmark goes on without it."

@@ -1,16 +1,28 @@
+import functools
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Or one worker's idle threads spin against another.
+# Compiling is most of the suite's time, so workers, subprocesses and later runs share their programs.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", os.path.abspath(f"{__file__}/../../build/compilation-cache")
+)
 
 import hypothesis
 import jax
 import pytest
 
 import jaxsparse
+from tests.helpers import DEFAULT_EMITTERS
 
-# Compiling is most of the suite's time. This spares LLVM's passes, and none of XLA's.
-jax.config.update("jax_disable_most_optimizations", True)
+# XLA reads its flags when a back end starts, and subprocesses inherit them.
+if DEFAULT_EMITTERS and "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA_FLAGS", ""):
+    os.environ["XLA_FLAGS"] = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+        + os.environ.get("XLA_FLAGS", "")
+    )
+jax.config.update("jax_disable_most_optimizations", True)  # LLVM's passes, and none of XLA's.
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile(
     "quick",
@@ -21,6 +33,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("four_devices") and jax.device_count() != 4:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("needs JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu, which `make test` sets for it")
 
 
 def use_backend(name, monkeypatch):
@@ -37,6 +55,7 @@ def use_backend(name, monkeypatch):
 
 @pytest.fixture(params=["native", "xla"])
 def backend(request, monkeypatch):
+    """Runs a test on both back ends. Without it, a test runs once, on the kernels if they are built."""
     return use_backend(request.param, monkeypatch)
 
 
@@ -45,6 +64,15 @@ def native(monkeypatch):
     """For tests of the kernels themselves, which run on the CPU even where there is a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield use_backend("native", monkeypatch)
+
+
+@pytest.fixture
+def default_emitters(monkeypatch):
+    """`compile_as_users_do`, for code under test that calls `lowered.compile()` itself."""
+    compile_ = functools.partialmethod(
+        jax.stages.Lowered.compile, compiler_options=DEFAULT_EMITTERS
+    )
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -16,6 +16,9 @@ import jaxsparse
 ROOT = pathlib.Path(__file__).parents[1]
 TABLE = jax.ShapeDtypeStruct((1_000_000, 64), jnp.float32)
 TABLE_BYTES = 1_000_000 * 64 * 4
+# JAX 0.10 compiles several times faster with XLA's older CPU emitters, so conftest.py chooses them.
+# They fuse differently, which changes temporaries and copies. These compiler options undo the choice.
+DEFAULT_EMITTERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
 
 
 def normal(seed, *shape, dtype=np.float32):
@@ -92,10 +95,20 @@ def training_step(loss, tx, has_aux=False):
     return step
 
 
-def temporaries(step, tx, params, *batch):
-    """The bytes that the compiled step needs beyond its donated operands."""
-    memory = step.lower(params, jax.eval_shape(tx.init, params), *batch).compile().memory_analysis()
+def compile_as_users_do(lowered):
+    """Every check of a program's memory, copies or collectives must compile it with this."""
+    return lowered.compile(compiler_options=DEFAULT_EMITTERS)
+
+
+def extra_bytes(compiled):
+    """The bytes that a compiled program needs beyond its donated operands."""
+    memory = compiled.memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def temporaries(step, tx, params, *batch):
+    lowered = step.lower(params, jax.eval_shape(tx.init, params), *batch)
+    return extra_bytes(compile_as_users_do(lowered))
 
 
 def zipf_batches(steps, size, rows):

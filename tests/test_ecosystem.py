@@ -15,7 +15,7 @@ from flax.training.train_state import TrainState
 from jax.experimental.sparse import BCOO
 
 import jaxsparse
-from tests.helpers import assert_close, assert_same_bits, normal, take_step
+from tests.helpers import assert_close, assert_same_bits, compile_as_users_do, normal, take_step
 
 pytestmark = pytest.mark.usefixtures("backend")
 BATCHES = np.random.default_rng(0).integers(0, 20, (4, 6))
@@ -188,7 +188,10 @@ def test_a_huge_bcoo_weight_in_a_flax_module_costs_its_stored_values():
         return take_step(tx, params, state, grads)
 
     operands = params, tx.init(params), jnp.ones(size)
-    assert step.lower(*operands).compile().memory_analysis().temp_size_in_bytes < 3 * 4 * size
+    assert (
+        compile_as_users_do(step.lower(*operands)).memory_analysis().temp_size_in_bytes
+        < 3 * 4 * size
+    )
     params, state = step(*operands)
     assert_close(nnx.merge(graph, params).weight.get_value().data, np.full(100, 0.9))
     assert {x.size for x in jax.tree.leaves(state)} == {1, 100}

@@ -1,5 +1,4 @@
-"""On four virtual devices, which JAX can only be given before it starts. So unless this process has
-them, one test runs the others in a process that does."""
+"""On four virtual devices."""
 
 import functools
 import itertools
@@ -14,20 +13,17 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxsparse
-from tests.helpers import TABLE_BYTES, assert_close, assert_same_bits, normal, run_python, take_step
+from tests.helpers import (
+    TABLE_BYTES,
+    assert_close,
+    assert_same_bits,
+    compile_as_users_do,
+    extra_bytes,
+    normal,
+    take_step,
+)
 
-HAS_FOUR = jax.device_count() == 4
-needs_four = pytest.mark.skipif(not HAS_FOUR, reason="runs in test_on_four_devices")
-
-
-def test_on_four_devices(backend):
-    environment = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    selection = f"{backend} and not on_four"
-    output = run_python("-m", "pytest", "-q", __file__, "-k", selection, **environment)
-    assert re.search(r"\d+ passed", output)
-    assert "skipped" not in output
-
-
+pytestmark = pytest.mark.four_devices
 KINDS = {
     "auto": (AxisType.Auto,) * 2,
     "explicit": (AxisType.Explicit,) * 2,
@@ -113,7 +109,6 @@ def assert_replicas_agree(tree):
             assert_same_bits(shard.data, parts.setdefault(str(shard.index), shard.data))
 
 
-@needs_four
 @each_case
 def test_fifty_steps_give_the_single_device_result(backend, kind, layout, batch, name):
     places = shardings(kind, layout, batch)
@@ -128,7 +123,7 @@ def compiled_step(kind, layout, batch, name, rows):
     places, batch = shardings(kind, layout, batch)
     shapes = {"table": (rows, 64), "scale": (64,)}
     params = {k: jax.ShapeDtypeStruct(shapes[k], jnp.float32, sharding=places[k]) for k in shapes}
-    init = jax.jit(OPTIMIZERS[name].init, keep_unused=True).lower(params).compile()
+    init = compile_as_users_do(jax.jit(OPTIMIZERS[name].init, keep_unused=True).lower(params))
     state = jax.tree.map(
         lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
         init.out_info,
@@ -138,7 +133,11 @@ def compiled_step(kind, layout, batch, name, rows):
         jax.ShapeDtypeStruct(s, t, sharding=batch)
         for s, t in (((256, 4), "int32"), ((256, 64), "float32"))
     )
-    return init, make_step(name).lower(params, state, ids, targets).compile(), (params, state)
+    return (
+        init,
+        compile_as_users_do(make_step(name).lower(params, state, ids, targets)),
+        (params, state),
+    )
 
 
 def collectives(compiled):
@@ -148,7 +147,6 @@ def collectives(compiled):
     return sorted(re.findall(pattern, compiled.as_text()))
 
 
-@needs_four
 @each_case
 def test_each_device_holds_its_share_and_nothing_grows_with_the_table(
     backend, kind, layout, batch, name
@@ -162,16 +160,12 @@ def test_each_device_holds_its_share_and_nothing_grows_with_the_table(
     )
     share = tables * TABLE_BYTES / parts + per_row / {"both": 2, "rows": 4}.get(layout, 1)
     assert share <= memory.argument_size_in_bytes < share + 2**20
-    assert (
-        memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        < 0.05 * TABLE_BYTES
-    )
+    assert extra_bytes(step) < 0.05 * TABLE_BYTES
     assert init.memory_analysis().temp_size_in_bytes < 0.05 * TABLE_BYTES
     assert collectives(step) == collectives(compiled_step(kind, layout, batch, name, 4_000_000)[1])
     assert ("jaxsparse_step" in step.as_text()) == (backend == "native")
 
 
-@needs_four
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_eager_calls_stacked_tables_and_stochastic_rounding(backend, kind):
     mesh = jax.make_mesh((2, 2), ("x", "y"), KINDS[kind])
@@ -202,7 +196,6 @@ def test_eager_calls_stacked_tables_and_stochastic_rounding(backend, kind):
     assert (ups.mean(), ups.all(0).mean()) == pytest.approx((1 / 4, 1 / 16), abs=0.02)
 
 
-@needs_four
 @pytest.mark.parametrize("style", ["summed_by_jax", "local_loss", "pmean", "unchecked"])
 def test_data_parallelism_inside_shard_map(backend, style):
     mesh, tx = jax.make_mesh((2, 2), ("x", "y")), OPTIMIZERS["adam"]
@@ -234,7 +227,6 @@ def test_data_parallelism_inside_shard_map(backend, style):
     assert_replicas_agree(actual)
 
 
-@needs_four
 def test_a_lookup_inside_a_shard_map_inside_the_loss_is_dense_and_says_so(backend):
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
     lookup = jax.shard_map(
@@ -244,7 +236,6 @@ def test_a_lookup_inside_a_shard_map_inside_the_loss_is_dense_and_says_so(backen
         assert jax.jit(jaxsparse.grad(lambda t: lookup(t).sum()))(jnp.ones((16, 2))).sum() == 16
 
 
-@needs_four
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_sharded_step_lowers_for_cuda_with_sorted_unique_scatters(backend, name):
     _, _, operands = compiled_step("explicit", "rows", P(), name, 1_000_000)
