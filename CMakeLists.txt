@@ -27,13 +27,17 @@ if(NOT EXISTS "${XLA_INCLUDE_DIR}/xla/ffi/api/ffi.h")
   return()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS jaxsparse/_backend/kernels/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS jaxsparse/_backend/kernels/csrc/*.cc)
 add_library(kernels MODULE ${sources})
 target_compile_features(kernels PRIVATE cxx_std_17)
 target_include_directories(kernels SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 # Without contraction every instruction set rounds alike. The others let loops vectorize.
 target_compile_options(kernels PRIVATE
   -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # Clang's `flatten` inlines one level only, and what it leaves out gets no wide instructions.
+  target_compile_options(kernels PRIVATE "SHELL:-mllvm -inline-threshold=100000")
+endif()
 set_target_properties(kernels PROPERTIES
   PREFIX "" OUTPUT_NAME libjaxsparse SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
 if(JAXSPARSE_SANITIZE)

@@ -7,6 +7,7 @@ from ._optim import (
     adam,
     adamw,
     add_decayed_weights,
+    apply_gradients,
     apply_updates,
     catch_up,
     chain,
@@ -24,12 +25,15 @@ from ._optim import (
 )
 from ._rows import SparseRows, is_sparse, pmean, psum, sparse_mask
 
+__version__ = "0.2.0"
+
 __all__ = [
     "SparseRows",
     "adagrad",
     "adam",
     "adamw",
     "add_decayed_weights",
+    "apply_gradients",
     "apply_updates",
     "catch_up",
     "chain",

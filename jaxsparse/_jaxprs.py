@@ -1,16 +1,22 @@
-"""What the package's jaxpr interpreters share, including what differs between JAX releases."""
+"""What the package's jaxpr interpreters share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval
+
+from ._types import Tree
+
+Program: TypeAlias = Jaxpr | ClosedJaxpr
+Atom: TypeAlias = Var | Literal
 
 # Primitives that only run the jaxpr that they hold.
 CALLS = frozenset(
-    {"jit", "closed_call", "core_call", "call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
+    {"jit", "closed_call", "core_call", "call", "eval_jaxpr"}
+    | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 )
 REMAT = frozenset({"remat2", "checkpoint"})
 
@@ -35,24 +41,31 @@ def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def body_of(eqn: JaxprEqn) -> Any:
-    return eqn.params["jaxpr"] if "jaxpr" in eqn.params else eqn.params["call_jaxpr"]
+def body_of(eqn: JaxprEqn) -> Program:
+    """The jaxpr that one of CALLS or REMAT runs."""
+    return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
 
 
-def opened(jaxpr: Any) -> Any:
+def portable_branch(cond: JaxprEqn) -> Program | None:
+    """If this `cond` is a `lax.platform_dependent`, its default branch, which holds no kernel."""
+    platforms = cond.params.get("branches_platforms") or ()
+    return cond.params["branches"][platforms.index(None)] if None in platforms else None
+
+
+def opened(jaxpr: Program) -> Jaxpr:
     """The equations of a jaxpr that may be closed over constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
+    return getattr(jaxpr, "jaxpr", jaxpr)  # type: ignore[arg-type]
 
 
 def interpret(
-    jaxpr: Any, args: Sequence[Any], run: Callable[[JaxprEqn, list[Any]], Sequence[Any]] = bind
+    jaxpr: Program, args: Sequence[Any], run: Callable[[JaxprEqn, list[Any]], Sequence[Any]] = bind
 ) -> list[Any]:
     """Evaluates a jaxpr, calling `run(eqn, inputs)` for each equation."""
     inner = opened(jaxpr)
     values = dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
     values.update(zip(inner.invars, args, strict=True))
 
-    def read(atom: Any) -> Any:
+    def read(atom: Atom) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for eqn in inner.eqns:
@@ -60,25 +73,37 @@ def interpret(
     return [read(x) for x in inner.outvars]
 
 
-def without_dead_code(compute: Callable[[], Any]) -> Any:
+def ancestors(jaxpr: Program, outputs: Sequence[Atom], effects: bool = False) -> list[JaxprEqn]:
+    """The equations that `outputs` depend on, and with `effects` those that side effects do."""
+    needed, found = set(map(id, outputs)), []
+    for eqn in reversed(opened(jaxpr).eqns):
+        if (effects and eqn.effects) or any(id(var) in needed for var in eqn.outvars):
+            found.append(eqn)
+            needed.update(map(id, eqn.invars))
+    return found
+
+
+def run_live(closed: ClosedJaxpr, outputs: int) -> list[jax.Array]:
+    """The first outputs of a jaxpr without arguments. What they do not need is not built."""
+    inner = opened(closed)
+    wanted = [i < outputs for i in range(len(inner.outvars))]
+    live, _ = partial_eval.dce_jaxpr(inner, wanted, instantiate=True)
+    return jax.core.eval_jaxpr(live, closed.consts)
+
+
+def without_dead_code(compute: Callable[[], Tree]) -> Tree:
     """The result of `compute`, whose unused values are not built, even outside jit."""
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    inner = opened(closed)
-    live, _ = partial_eval.dce_jaxpr(inner, [True] * len(inner.outvars), instantiate=True)
-    return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(live, closed.consts))
-
-
-def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many after them are carried."""
-    if "num_consts" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
+    return jax.tree.unflatten(jax.tree.structure(shapes), run_live(closed, len(closed.out_avals)))
 
 
 def source_line(eqn: JaxprEqn) -> str:
     return source_info_util.summarize(eqn.source_info)
 
 
-def shape_of(atom: Any) -> tuple[int, ...]:
-    return tuple(atom.aval.shape)
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    return tuple(atom.aval.shape)  # type: ignore[attr-defined]
+
+
+def dtype_of(atom: Atom) -> jax.numpy.dtype:
+    return atom.aval.dtype  # type: ignore[attr-defined]

@@ -1,19 +1,20 @@
 """Arguments that choose among parameters: a tree of flags, a prefix of one, or a function."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
+from ._types import Mask, Params, Tree, TreeDef
+
 
 def flagged_parts(
-    name: str, mask: Any, params: Any, is_flag: Callable[[Any], bool]
-) -> tuple[list[tuple[Any, Any]], Any]:
+    name: str, mask: Mask, params: Params, is_flag: Callable[[object], bool]
+) -> tuple[list[tuple[Tree, Params]], TreeDef]:
     """Each flag with the part of `params` that it stands for, and the structure of the flags."""
     # An equinox module is callable too, but its leaves are booleans.
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
         mask = mask(params)
-    structure: Any
+    structure: TreeDef
     flags, structure = jax.tree.flatten(mask, is_leaf=is_flag)
     try:
         parts = structure.flatten_up_to(params)

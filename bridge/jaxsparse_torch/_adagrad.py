@@ -6,13 +6,11 @@ from torch import Tensor
 from torch.optim.adagrad import adagrad as torch_adagrad
 from torch.optim.optimizer import ParamsT
 
-from jaxsparse._backend import Step
-from jaxsparse._optim.adagrad import ADAGRAD_EPS_OUTSIDE
-from jaxsparse._optim.rowwise_adagrad import ROWWISE_ADAGRAD
+from jaxsparse._interop import ADAGRAD_EPS_OUTSIDE, ROWWISE_ADAGRAD, Slot, Step
 
 from ._base import Group, State, options
-from ._gradients import Rows, weights_of
-from ._named import NamedOptimizer, Table, dense_counts, nonzero, real_rows
+from ._gradients import CooGrad, weights_of
+from ._named import NamedOptimizer, dense_counts, nonzero, real_rows
 
 
 class _Accumulating(NamedOptimizer):
@@ -29,8 +27,8 @@ class _Accumulating(NamedOptimizer):
         for state in self.state.values():
             state["sum"].share_memory_()
 
-    def _tables(self, group: Group) -> Sequence[Table]:
-        return (Table("sum", group["initial_accumulator_value"], bool(self._RULE.per_row)),)
+    def _slots(self, group: Group) -> Sequence[Slot]:
+        return (self._RULE.slots[0]._replace(name="sum", init=group["initial_accumulator_value"]),)
 
     def _sparse_step(self, group: Group, count: int, old: State) -> Step:
         return Step(
@@ -138,5 +136,5 @@ class RowWiseAdagrad(_Accumulating):
         )
         super().__init__(params, defaults)
 
-    def _as_stepped(self, group: Group, grad: Tensor | Rows) -> Rows:
+    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> CooGrad:
         return real_rows(grad, "RowWiseAdagrad")

@@ -9,20 +9,19 @@ from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 from torch.optim.optimizer import ParamsT
 
-from jaxsparse._backend import Step
-from jaxsparse._optim.adam import ADAM, AMSGRAD, bias_corrections
-from jaxsparse._optim.averages import Decay
+from jaxsparse._interop import ADAM, AMSGRAD, EmaWeights, Slot, Step, bias_corrections
 
 from ._base import Group, State, options
-from ._gradients import Rows
-from ._named import NamedOptimizer, Table, dense_counts, nonzero
+from ._gradients import CooGrad
+from ._named import NamedOptimizer, dense_counts, nonzero, renamed
 
-MOMENTS = (Table("exp_avg"), Table("exp_avg_sq"))
+MOMENTS = renamed(ADAM, "exp_avg", "exp_avg_sq")
+_WITH_PEAK = renamed(AMSGRAD, "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def adam_hyper(group: Group, count: int) -> dict[str, Any]:
     beta1, beta2 = map(float, group["betas"])
-    b1, b2 = Decay(beta1, 1 - beta1), Decay(beta2, 1 - beta2)
+    b1, b2 = EmaWeights(beta1, 1 - beta1), EmaWeights(beta2, 1 - beta2)
     corrections = bias_corrections(b1, b2, count)
     return {
         "b1": b1,
@@ -77,14 +76,14 @@ class SparseAdam(NamedOptimizer):
                 stacklevel=2,
             )
 
-    def _tables(self, group: Group) -> Sequence[Table]:
+    def _slots(self, group: Group) -> Sequence[Slot]:
         return MOMENTS
 
     def _first_count(self, group: Group, weights: Tensor) -> int:
         return 0
 
-    def _as_stepped(self, group: Group, grad: Tensor | Rows) -> Rows | None:
-        if isinstance(grad, Rows):
+    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> CooGrad | None:
+        if isinstance(grad, CooGrad):
             return grad
         if group["lr"] == 0 and not grad.any():
             return None  # This is how torch.distributed.checkpoint asks for the state to be made.
@@ -150,8 +149,8 @@ class Adam(NamedOptimizer):
         )
         super().__init__(params, defaults)
 
-    def _tables(self, group: Group) -> Sequence[Table]:
-        return (*MOMENTS, Table("max_exp_avg_sq")) if group["amsgrad"] else MOMENTS
+    def _slots(self, group: Group) -> Sequence[Slot]:
+        return _WITH_PEAK if group["amsgrad"] else MOMENTS
 
     def _sparse_step(self, group: Group, count: int, old: State) -> Step:
         decay, decoupled = nonzero(group["weight_decay"]), group["decoupled_weight_decay"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
 
-from ._gradients import Rows, arithmetic_dtype, gradient_of, plain, weights_of
+from ._gradients import CooGrad, arithmetic_dtype, gradient_of, plain, weights_of
 from ._stepping import coalesced
 
 
@@ -82,9 +82,9 @@ def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [param for param in _listed(parameters) if param.grad is not None]
 
 
-def _summed(grad: Tensor | Rows, shape: torch.Size) -> list[Tensor]:
+def _summed(grad: Tensor | CooGrad, shape: torch.Size) -> list[Tensor]:
     """Tensors that hold the dense equivalent's entries, with one zero for all the absent ones."""
-    if not isinstance(grad, Rows):
+    if not isinstance(grad, CooGrad):
         return [grad.to(arithmetic_dtype(grad.dtype))]
     values = coalesced(grad, shape or (1,)).values
     return [values, values.new_zeros(1)] if values.numel() < shape.numel() else [values]
@@ -109,7 +109,7 @@ def _change(param: Tensor, in_place: Callable[[Tensor], Tensor], *, summed: bool
     elif grad.layout != torch.sparse_coo:
         in_place(grad.values())
     else:
-        rows = Rows(grad._indices(), grad._values())
+        rows = CooGrad(grad._indices(), grad._values())
         indices, values = coalesced(rows, grad.shape) if summed else rows
         values = in_place(values.clone()).to(grad.dtype)
-        param.grad = Rows(indices, values).to_coo(grad.shape, summed or grad.is_coalesced())
+        param.grad = CooGrad(indices, values).to_coo(grad.shape, summed or grad.is_coalesced())

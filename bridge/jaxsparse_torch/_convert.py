@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from jaxsparse import SparseRows, is_sparse
-from jaxsparse._backend import Entries
+from jaxsparse._interop import Entries, entries_of, sparse_rows_of
 
 from . import _runtime
-from ._gradients import Rows, plain
+from ._gradients import CooGrad, plain
 
 
 def to_jax(tensor: Tensor) -> jax.Array | SparseRows:
@@ -29,15 +29,15 @@ def to_jax(tensor: Tensor) -> jax.Array | SparseRows:
     if jax.dtypes.canonicalize_dtype("float64") != "float64":
         _check_narrowing(tensor)
     value = plain(tensor)
-    if not isinstance(value, Rows):
+    if not isinstance(value, CooGrad):
         return array(value)
     values = (
         value.values
         if value.values.is_floating_point() or value.values.is_complex()
         else value.values.float()
     )
-    entries = to_entries(Rows(value.indices, values), tensor.shape)
-    return jax.block_until_ready(SparseRows._from_entries(entries, tuple(tensor.shape)))
+    entries = to_entries(CooGrad(value.indices, values), tensor.shape)
+    return jax.block_until_ready(sparse_rows_of(entries, tuple(tensor.shape)))
 
 
 def to_torch(value: jax.Array | SparseRows) -> Tensor:
@@ -47,8 +47,8 @@ def to_torch(value: jax.Array | SparseRows) -> Tensor:
     tensor([0., 3., 0.])
     """
     if is_sparse(value):
-        rows = from_entries(value._entries(), value.shape)
-        return Rows(rows.indices, rows.values.clone()).to_coo(value.shape, coalesced=True)
+        rows = from_entries(entries_of(value), value.shape)
+        return CooGrad(rows.indices, rows.values.clone()).to_coo(value.shape, coalesced=True)
     if not isinstance(value, jax.Array):
         raise TypeError(f"to_torch takes a JAX array or SparseRows, not a {type(value).__name__}.")
     return torch.from_dlpack(value.block_until_ready())
@@ -64,7 +64,7 @@ def capacity(nnz: int) -> int:
     return max(64, 1 << (nnz - 1).bit_length())
 
 
-def to_entries(rows: Rows, shape: Any, size: int | None = None) -> Entries:
+def to_entries(rows: CooGrad, shape: Any, size: int | None = None) -> Entries:
     """Checked entries, padded to `size`."""
     ids, values = rows.flat_ids(shape), rows.values
     if size is not None:
@@ -72,7 +72,7 @@ def to_entries(rows: Rows, shape: Any, size: int | None = None) -> Entries:
     return Entries(array(ids), array(values), math.prod(shape[: len(rows.indices)]), summed=False)
 
 
-def from_entries(entries: Entries, shape: Any) -> Rows:
+def from_entries(entries: Entries, shape: Any) -> CooGrad:
     """Summed entries without their padding. The values share JAX's memory."""
     ids, values = (torch.from_dlpack(x.block_until_ready()) for x in (entries.ids, entries.values))
     count = int((ids < entries.table_rows).sum())
@@ -80,7 +80,7 @@ def from_entries(entries: Entries, shape: Any) -> Rows:
     for size in reversed(shape[1 : len(shape) - values.dim() + 1]):
         columns.append(ids % size)
         ids = ids // size
-    return Rows(torch.stack([ids, *reversed(columns)]), values[:count])
+    return CooGrad(torch.stack([ids, *reversed(columns)]), values[:count])
 
 
 def padded(tensor: Tensor, size: int, filler: int) -> Tensor:

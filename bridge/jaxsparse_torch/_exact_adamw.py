@@ -1,4 +1,4 @@
-"""Dense AdamW's result at sparse cost. jaxsparse/_optim/lag.py explains the bookkeeping."""
+"""Dense AdamW's result at sparse cost. jaxsparse/_optim/skipped_steps.py explains the bookkeeping."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,17 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from jaxsparse._backend import Loan, Step
-from jaxsparse._optim import lag
-from jaxsparse._optim.exact_adamw import EXACT_ADAMW
-from jaxsparse._optim.lag import PERIOD, Run
+from jaxsparse._interop import EXACT_ADAMW, Job, Step, skipped_steps
 
 from . import _stepping
 from ._adam import AdamW, adam_hyper
 from ._base import Group, State, seed_for
-from ._gradients import Rows, arithmetic_dtype, weights_of
-from ._named import Work, on_huge_pages, real_rows
+from ._gradients import CooGrad, arithmetic_dtype, weights_of
+from ._named import PlannedStep, on_huge_pages, real_rows
 
+PERIOD, SkippedSteps = skipped_steps.PERIOD, skipped_steps.SkippedSteps
 _TABLES = ("exp_avg", "exp_avg_sq", "owed")
 _ROWS_AT_ONCE = 2**16
 
@@ -58,7 +56,8 @@ class ExactAdamW(AdamW):
     0.75
     """
 
-    _runs: dict[int, Run]  # Each parameter's latest sparse step since the state was made or loaded.
+    # Each parameter's latest sparse step since the state was made or loaded.
+    _runs: dict[int, skipped_steps.SkippedSteps]
 
     def attach(self, model: nn.Module) -> Attachment:
         """Hooks the model's `Embedding` and `EmbeddingBag` layers, and its `state_dict`.
@@ -103,7 +102,7 @@ class ExactAdamW(AdamW):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        lag.check_betas(*map(float, group["betas"]))
+        skipped_steps.check_betas(*map(float, group["betas"]))
         if group["amsgrad"]:
             raise ValueError("ExactAdamW has no closed form for amsgrad=True. Use AdamW.")
 
@@ -112,10 +111,12 @@ class ExactAdamW(AdamW):
         rows = weights.shape[:-1] if weights.dim() > 1 else weights.shape
         like: Any = {"dtype": arithmetic_dtype(weights.dtype).to_real(), "device": weights.device}
         if "owed" not in state:
-            state["owed"] = on_huge_pages(torch.tensor(lag.RECORD, **like).repeat(*rows, 1))
-            state["history"] = torch.tensor(Run(), **like).repeat(PERIOD, 1)
+            state["owed"] = on_huge_pages(
+                torch.tensor(skipped_steps.RECORD, **like).repeat(*rows, 1)
+            )
+            state["history"] = torch.tensor(SkippedSteps(), **like).repeat(PERIOD, 1)
             state["lagging"] = 0  # Steps since every row was up to date.
-        if state["owed"].shape != (*rows, len(lag.RECORD)):
+        if state["owed"].shape != (*rows, len(skipped_steps.RECORD)):
             raise ValueError(
                 f"Parameter {number} has shape {tuple(weights.shape)}, but its state 'owed' has shape "
                 f"{tuple(state['owed'].shape)}. Call catch_up() before resizing a table, and then "
@@ -130,43 +131,47 @@ class ExactAdamW(AdamW):
         self.__dict__.setdefault("_runs", {})
         super()._step()
 
-    def _step_dense(self, group: Group, works: list[Work]) -> None:
-        for work in works:
-            if work.state["lagging"]:
-                self.state[work.param].update(work.state)
-                self._catch_up(work.param, None)
-                work.state["lagging"] = 0
-        super()._step_dense(group, works)
+    def _step_dense(self, group: Group, plans: list[PlannedStep]) -> None:
+        for plan in plans:
+            if plan.state["lagging"]:
+                self.state[plan.param].update(plan.state)
+                self._catch_up(plan.param, None)
+                plan.state["lagging"] = 0
+        super()._step_dense(group, plans)
 
     def _sparse_step(self, group: Group, count: int, old: State) -> Step:
         hyper = adam_hyper(group, count)
-        lag.check_betas(hyper["b1"].keep, hyper["b2"].keep)
+        skipped_steps.check_betas(hyper["b1"].decay, hyper["b2"].decay)
         del hyper["eps_root"]
         hyper["corrections"] = hyper["corrections"][:2]
         hyper["rate"], hyper["weight_decay"] = float(group["lr"]), float(group["weight_decay"])
         return Step(EXACT_ADAMW, hyper, negate=bool(group["maximize"]))
 
-    def _loan(self, group: Group, work: Work, step: Step) -> Loan:
-        h, state = step.hyper, work.state
-        betas = h["b1"].keep, h["b2"].keep
-        self._runs[id(work.param)] = Run.of_step(
+    def _job(self, group: Group, plan: PlannedStep, step: Step) -> Job:
+        h, state = step.hyper, plan.state
+        betas = h["b1"].decay, h["b2"].decay
+        self._runs[id(plan.param)] = SkippedSteps.of_step(
             h["rate"], h["weight_decay"], *betas, *h["corrections"]
         )
         step = dataclasses.replace(step, hyper={**h, **_timing(state, state["lagging"] + 1)})
-        grad = real_rows(work.grad, "ExactAdamW")
-        return _stepping.loan(step, grad, work.weights, [state[k] for k in _TABLES], work.seed)
+        grad = real_rows(plan.grad, "ExactAdamW")
+        return _stepping.make_job(step, grad, plan.weights, [state[k] for k in _TABLES], plan.seed)
 
-    def _after_sparse_step(self, work: Work) -> None:
-        super()._after_sparse_step(work)
-        state, history = work.state, work.state["history"]
+    def _after_sparse_step(self, plan: PlannedStep) -> None:
+        super()._after_sparse_step(plan)
+        state, history = plan.state, plan.state["history"]
         state["lagging"] += 1
         clock = state["lagging"] % PERIOD
-        history.copy_(torch.cat(Run.of_columns(history).then(self._runs[id(work.param)]), dim=1))
-        history[clock] = history.new_tensor(Run())
-        records = state["owed"].view(-1, len(lag.RECORD))
-        start, size = lag.swept_rows(len(records), clock)
+        history.copy_(
+            torch.cat(SkippedSteps.of_columns(history).then(self._runs[id(plan.param)]), dim=1)
+        )
+        history[clock] = history.new_tensor(SkippedSteps())
+        records = state["owed"].view(-1, len(skipped_steps.RECORD))
+        start, size = skipped_steps.swept_rows(len(records), clock)
         swept = records[start : start + size]
-        owed = Run.of_columns(swept).then(Run.of_columns(history[swept[:, -1].long()]))
+        owed = SkippedSteps.of_columns(swept).then(
+            SkippedSteps.of_columns(history[swept[:, -1].long()])
+        )
         swept[:, :-1], swept[:, -1] = torch.cat(owed, dim=1), clock
 
     @torch.no_grad()
@@ -179,7 +184,9 @@ class ExactAdamW(AdamW):
         # So a lookup writes through `.data`, which leaves the version counter alone.
         weights = weights_of(param) if ids is None else param.data
         state = self._complete_state(group, weights, old, number)
-        step = Step(lag.CATCH_UP, {"eps": float(group["eps"]), **_timing(state, state["lagging"])})
+        step = Step(
+            skipped_steps.CATCH_UP, {"eps": float(group["eps"]), **_timing(state, state["lagging"])}
+        )
         seed = seed_for(group, int(state["step"]), number + 2**23)
         if ids is None:
             parts = torch.arange(len(torch.atleast_1d(weights)), device=weights.device).split(
@@ -190,10 +197,12 @@ class ExactAdamW(AdamW):
         for part in parts:
             zeros = weights.new_zeros(()).expand(len(part), *weights.shape[1:])
             tables = [state[key] for key in _TABLES]
-            _stepping.run([_stepping.loan(step, Rows(part[None], zeros), weights, tables, seed)])
+            _stepping.run(
+                [_stepping.make_job(step, CooGrad(part[None], zeros), weights, tables, seed)]
+            )
         if ids is None:
             state["owed"][..., -1] = state["lagging"] = 0
-            state["history"][0] = state["history"].new_tensor(Run())
+            state["history"][0] = state["history"].new_tensor(SkippedSteps())
         old.update(state)
 
 

@@ -8,19 +8,19 @@ from torch import Tensor
 from torch.masked import MaskedTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jaxsparse._rows.indices import count_rows
+from jaxsparse._interop import count_rows
 
 _guarded = WeakIdKeyDictionary()
 
 
-class Rows(NamedTuple):
+class CooGrad(NamedTuple):
     """A sparse gradient. Its indices may repeat, and have not been checked."""
 
     indices: Tensor  # int64, [k, nnz]
     values: Tensor
 
     @classmethod
-    def of_dense(cls, dense: Tensor) -> "Rows":
+    def of_dense(cls, dense: Tensor) -> "CooGrad":
         dense = torch.atleast_1d(dense)
         return cls(torch.arange(len(dense), device=dense.device)[None], dense)
 
@@ -64,22 +64,22 @@ def weights_of(param: Tensor) -> Tensor:
     )
 
 
-def gradient_of(param: Tensor) -> Tensor | Rows:
-    """The gradient of `weights_of(param)`. That of a sparse parameter is always Rows."""
+def gradient_of(param: Tensor) -> Tensor | CooGrad:
+    """The gradient of `weights_of(param)`. That of a sparse parameter is always CooGrad."""
     grad = plain(cast(Tensor, param.grad))
     if param.layout == torch.strided:
         return grad
-    return Rows.of_dense(_at_pattern(param, grad))
+    return CooGrad.of_dense(_at_pattern(param, grad))
 
 
-def plain(grad: Tensor) -> Tensor | Rows:
+def plain(grad: Tensor) -> Tensor | CooGrad:
     if isinstance(grad, MaskedTensor):
         data, mask = grad.get_data().detach(), grad.get_mask()
         data, mask = torch.atleast_1d(data.to_dense(), mask.to_dense())
-        return Rows(mask.nonzero().T, data[mask])
+        return CooGrad(mask.nonzero().T, data[mask])
     if not grad.is_sparse:
         return grad if grad.layout == torch.strided else plain(grad.to_sparse_coo())
-    rows = Rows(grad._indices(), grad._values())
+    rows = CooGrad(grad._indices(), grad._values())
     return rows if grad.sparse_dim() else rows.values.sum(0)
 
 
@@ -113,16 +113,16 @@ def _guard_ids(param: Tensor) -> None:
 def _own_ids(param: Tensor) -> None:
     grad = param.grad
     if grad is not None and grad.layout == torch.sparse_coo and not grad.requires_grad:
-        rows = Rows(grad._indices().clone(), grad._values())
+        rows = CooGrad(grad._indices().clone(), grad._values())
         param.grad = rows.to_coo(grad.shape, grad.is_coalesced())
 
 
-def _at_pattern(param: Tensor, grad: Tensor | Rows) -> Tensor:
+def _at_pattern(param: Tensor, grad: Tensor | CooGrad) -> Tensor:
     pattern = _pattern(param)
-    if isinstance(grad, Rows) and len(grad.indices) != len(pattern):
+    if isinstance(grad, CooGrad) and len(grad.indices) != len(pattern):
         grad.check(param.shape)
         grad = grad.to_coo(param.shape).to_dense()
-    if not isinstance(grad, Rows):
+    if not isinstance(grad, CooGrad):
         return grad[tuple(pattern)]
     grad.check(param.shape)
     keys, order = _ravel(pattern, param.shape).sort()

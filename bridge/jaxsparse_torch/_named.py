@@ -6,25 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jaxsparse._backend import Loan, Step, prefer_huge_pages
+from jaxsparse._interop import Job, Rule, Slot, Step, prefer_huge_pages
 
 from . import _stepping
 from ._base import Group, Optimizer, State, check_range, seed_for
-from ._gradients import Rows, arithmetic_dtype, gradient_of, weights_of
+from ._gradients import CooGrad, arithmetic_dtype, gradient_of, weights_of
 
 _RANGES = ("lr", "lr_decay", "eps", "weight_decay", "initial_accumulator_value", "momentum")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
-class Table(NamedTuple):
-    """A tensor of state."""
-
-    key: str
-    start: float = 0.0
-    per_row: bool = False
-
-
-class Work(NamedTuple):
+class PlannedStep(NamedTuple):
     """One parameter's step. `state` is what its state will be, and is not yet the optimizer's."""
 
     param: Tensor
@@ -35,7 +27,8 @@ class Work(NamedTuple):
 
 
 class NamedOptimizer(Optimizer):
-    def _tables(self, group: Group) -> Sequence[Table]:
+    def _slots(self, group: Group) -> Sequence[Slot]:
+        """The rule's slots, under torch's names."""
         raise NotImplementedError
 
     def _sparse_step(self, group: Group, count: int, old: State) -> Step:
@@ -48,8 +41,8 @@ class NamedOptimizer(Optimizer):
         """torch's own step, which also advances the counts."""
         raise NotImplementedError
 
-    def _as_stepped(self, group: Group, grad: Tensor | Rows) -> Tensor | Rows | None:
-        """Rows go to jaxsparse and a tensor to torch. None only makes the state."""
+    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> Tensor | CooGrad | None:
+        """A CooGrad goes to jaxsparse and a tensor to torch. None only makes the state."""
         return grad
 
     def _first_count(self, group: Group, weights: Tensor) -> Any:
@@ -76,9 +69,9 @@ class NamedOptimizer(Optimizer):
             raise ValueError("fused and foreach cannot both be True. Choose one.")
 
     def _step(self) -> None:
-        loans: list[Loan] = []
-        planned: list[Work] = []
-        dense: dict[int, tuple[Group, list[Work]]] = {}
+        jobs: list[Job] = []
+        planned: list[PlannedStep] = []
+        dense: dict[int, tuple[Group, list[PlannedStep]]] = {}
         for number, group, param in self._numbered():
             if param.grad is None:
                 continue
@@ -86,56 +79,57 @@ class NamedOptimizer(Optimizer):
             weights, old = weights_of(param), self.state.get(param, {})
             state = self._complete_state(group, weights, old, number)
             count = int(state.get("step", 0)) + 1
-            work = Work(param, weights, grad, state, seed_for(group, count, number))
-            planned.append(work)
-            if isinstance(grad, Rows):
-                loans.append(self._loan(group, work, self._sparse_step(group, count, old)))
+            plan = PlannedStep(param, weights, grad, state, seed_for(group, count, number))
+            planned.append(plan)
+            if isinstance(grad, CooGrad):
+                jobs.append(self._job(group, plan, self._sparse_step(group, count, old)))
             elif grad is not None:
-                _check_dense(work, number)
-                dense.setdefault(id(group), (group, []))[1].append(work)
+                _check_dense(plan, number)
+                dense.setdefault(id(group), (group, []))[1].append(plan)
 
-        _stepping.run(loans)
-        for group, works in dense.values():
-            self._step_dense(group, works)
-        for work in planned:
-            if isinstance(work.grad, Rows):
-                self._after_sparse_step(work)
-            self.state[work.param].update(work.state)
+        _stepping.run(jobs)
+        for group, plans in dense.values():
+            self._step_dense(group, plans)
+        for plan in planned:
+            if isinstance(plan.grad, CooGrad):
+                self._after_sparse_step(plan)
+            self.state[plan.param].update(plan.state)
 
-    def _loan(self, group: Group, work: Work, step: Step) -> Loan:
-        tables = [work.state[table.key] for table in self._tables(group)]
-        return _stepping.loan(step, work.grad, work.weights, tables, work.seed)
+    def _job(self, group: Group, plan: PlannedStep, step: Step) -> Job:
+        tables = [plan.state[slot.name] for slot in self._slots(group)]
+        return _stepping.make_job(step, plan.grad, plan.weights, tables, plan.seed)
 
-    def _after_sparse_step(self, work: Work) -> None:
-        count = work.state.get("step")
+    def _after_sparse_step(self, plan: PlannedStep) -> None:
+        count = plan.state.get("step")
         if isinstance(count, Tensor) and count.dtype is _ONE.dtype:
             count.add_(_ONE)  # Several times as quick as adding a Python number.
         elif count is not None:
-            work.state["step"] += 1
-        if work.weights is not work.param:
-            torch.autograd.graph.increment_version(work.param)
+            plan.state["step"] += 1
+        if plan.weights is not plan.param:
+            torch.autograd.graph.increment_version(plan.param)
 
-    def _step_dense(self, group: Group, works: list[Work]) -> None:
-        wide = [work.weights.to(arithmetic_dtype(work.weights.dtype)) for work in works]
-        grads = [work.grad.to(own.dtype) for work, own in zip(works, wide, strict=True)]
-        self._dense_steps(group, wide, grads, [work.state for work in works])
-        for work, own in zip(works, wide, strict=True):
-            if own is not work.weights:
-                _stepping.assign(work.weights, own, work.seed)
+    def _step_dense(self, group: Group, plans: list[PlannedStep]) -> None:
+        wide = [plan.weights.to(arithmetic_dtype(plan.weights.dtype)) for plan in plans]
+        grads = [plan.grad.to(own.dtype) for plan, own in zip(plans, wide, strict=True)]
+        self._dense_steps(group, wide, grads, [plan.state for plan in plans])
+        for plan, own in zip(plans, wide, strict=True):
+            if own is not plan.weights:
+                _stepping.assign(plan.weights, own, plan.seed)
 
     def _complete_state(self, group: Group, weights: Tensor, old: State, number: int) -> State:
         """A copy of the state, with what it lacks made, and what the user has replaced checked."""
         state, dtype = dict(old), arithmetic_dtype(weights.dtype)
         if "step" not in state and (count := self._first_count(group, weights)) is not None:
             state["step"] = count
-        for key, start, per_row in self._tables(group):
-            shape = weights.shape[:-1] if per_row and weights.dim() > 1 else weights.shape
+        for slot in self._slots(group):
+            key, shape = slot.name, slot.shape_for(weights.shape)
             table = state.get(key)
             if table is None:
+                start: Any = slot.init
                 value = complex(start, start) if weights.is_complex() else start
                 state[key] = on_huge_pages(
                     weights.new_full(shape, value, dtype=dtype)
-                    if per_row
+                    if slot.per == "row"
                     else torch.full_like(weights, value, dtype=dtype)
                 )
                 continue
@@ -153,18 +147,22 @@ class NamedOptimizer(Optimizer):
         return state
 
 
+def renamed(rule: Rule, *names: str) -> tuple[Slot, ...]:
+    return tuple(slot._replace(name=name) for slot, name in zip(rule.slots, names, strict=True))
+
+
 def on_huge_pages(table: Tensor) -> Tensor:
     if type(table) is Tensor and table.is_cpu:
         prefer_huge_pages(table.data_ptr(), table.nbytes)
     return table
 
 
-def _check_dense(work: Work, number: int) -> None:
+def _check_dense(plan: PlannedStep, number: int) -> None:
     """Finds, before anything is written, what torch's step would raise on halfway."""
-    if work.grad.shape != work.weights.shape or work.grad.device != work.weights.device:
+    if plan.grad.shape != plan.weights.shape or plan.grad.device != plan.weights.device:
         raise ValueError(
-            f"Parameter {number} is {tuple(work.weights.shape)} on {work.weights.device}, but its "
-            f"gradient is {tuple(work.grad.shape)} on {work.grad.device}. Set its grad to None."
+            f"Parameter {number} is {tuple(plan.weights.shape)} on {plan.weights.device}, but its "
+            f"gradient is {tuple(plan.grad.shape)} on {plan.grad.device}. Set its grad to None."
         )
 
 
@@ -181,8 +179,8 @@ def nonzero(value: Any) -> float | None:
     return float(value) or None
 
 
-def real_rows(grad: Tensor | Rows, optimizer: str) -> Rows:
-    rows = grad if isinstance(grad, Rows) else Rows.of_dense(grad)
+def real_rows(grad: Tensor | CooGrad, optimizer: str) -> CooGrad:
+    rows = grad if isinstance(grad, CooGrad) else CooGrad.of_dense(grad)
     if rows.values.is_complex():
         raise TypeError(f"{optimizer} takes real parameters. Train torch.view_as_real of this one.")
     return rows

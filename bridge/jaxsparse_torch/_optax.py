@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from jaxsparse import SparseRows, is_sparse
-from jaxsparse._backend import Entries, Loan, Step
-from jaxsparse._optim.exact_adamw import ExactAdamWState
+from jaxsparse import is_sparse
+from jaxsparse._interop import Entries, ExactAdamWState, Job, Step, entries_of, sparse_rows_of
 
 from . import _runtime, _stepping
 from ._base import Group, Optimizer, options, seed_for
 from ._convert import array, capacity, from_entries, to_entries, to_torch
-from ._gradients import Rows, arithmetic_dtype, gradient_of, weights_of
+from ._gradients import CooGrad, arithmetic_dtype, gradient_of, weights_of
 
 Factory: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 _PREFIX = (
@@ -142,21 +141,21 @@ class OptaxOptimizer(Optimizer):
             holder = next(iter(homes.values()), self.state[group["params"][0]])
             for key, leaf in leaves.items():
                 homes.get(key, holder)[key] = leaf
-            loans = []
+            jobs = []
             for param, update in zip(group["params"], updates, strict=True):
                 if update is not None:
                     count = self.state[param]["step"] = self.state[param].get("step", 0) + 1
-                    loans += _apply(param, update, seed_for(group, count, numbers[id(param)]))
-            _stepping.run(loans)
+                    jobs += _apply(param, update, seed_for(group, count, numbers[id(param)]))
+            _stepping.run(jobs)
             _runtime.finish(group["params"][0].device)
 
 
-def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[Loan]:
-    """Adds a dense update, or returns the loan that adds a sparse one."""
+def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[Job]:
+    """Adds a dense update, or returns the job that adds a sparse one."""
     weights = weights_of(param)
     torch.autograd.graph.increment_version(param)
     if isinstance(update, Entries):
-        return [_stepping.loan(Step(), from_entries(update, weights.shape), weights, (), seed)]
+        return [_stepping.make_job(Step(), from_entries(update, weights.shape), weights, (), seed)]
     dtype = arithmetic_dtype(weights.dtype)
     _stepping.assign(weights, weights.to(dtype) + to_torch(update).to(dtype), seed)
     return []
@@ -207,7 +206,7 @@ class _Program:
         if param.grad is None:
             return None
         grad, shape = gradient_of(param), weights_of(param).shape
-        if not isinstance(grad, Rows):
+        if not isinstance(grad, CooGrad):
             return array(grad)
         if param.layout != torch.strided:
             return array(grad.values)
@@ -247,13 +246,13 @@ class _Program:
     ) -> tuple[list[Any], dict[str, jax.Array]]:
         tx, tree = self._build(static, hyper), _as_tree(static, params)
         grads = [
-            SparseRows._from_entries(grad, param.shape) if isinstance(grad, Entries) else grad
+            sparse_rows_of(grad, param.shape) if isinstance(grad, Entries) else grad
             for grad, param in zip(grads, params, strict=True)
         ]
         state = _from_paths(jax.eval_shape(tx.init, tree), leaves)
         updates, state = tx.update(_as_tree(static, grads), state, tree)
         listed = updates if static[2] is None else [updates[name] for name in static[2]]
-        return [u._entries() if is_sparse(u) else u for u in listed], _by_path(state)
+        return [entries_of(u) if is_sparse(u) else u for u in listed], _by_path(state)
 
 
 def _as_tree(static: Any, leaves: list[Any]) -> Any:

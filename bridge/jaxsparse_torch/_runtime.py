@@ -12,7 +12,7 @@ import jax
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from jaxsparse._backend import Lender
+from jaxsparse._interop import HostRuntime
 
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
@@ -62,11 +62,11 @@ def enter(tensor: torch.Tensor) -> None:
 
 
 @functools.cache
-def lender() -> Lender:
+def host() -> HostRuntime:
     """The kernel runs on torch's threads, except after a fork, when OpenMP may wait for dead ones."""
     # Looking in torch's extension module also looks in the libraries that it loads.
     loop = None if _born_of_a_fork() else ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    return Lender(to_dlpack, loop, torch.get_num_threads)
+    return HostRuntime(to_dlpack, loop, torch.get_num_threads)
 
 
 def _born_of_a_fork() -> bool:

@@ -7,12 +7,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd as torch_sgd
 
-from jaxsparse._backend import IDENTITY, Step
-from jaxsparse._optim.averages import Decay
-from jaxsparse._optim.sgd import MOMENTUM, NESTEROV_MOMENTUM
+from jaxsparse._interop import IDENTITY, MOMENTUM, NESTEROV_MOMENTUM, EmaWeights, Slot, Step
 
 from ._base import Group, State, options
-from ._named import NamedOptimizer, Table, Work, nonzero
+from ._named import NamedOptimizer, PlannedStep, nonzero, renamed
 
 
 class SGD(NamedOptimizer):
@@ -67,8 +65,8 @@ class SGD(NamedOptimizer):
         if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
             raise ValueError("Nesterov momentum requires a momentum above 0 and dampening=0.")
 
-    def _tables(self, group: Group) -> Sequence[Table]:
-        return (Table("momentum_buffer"),) if group["momentum"] else ()
+    def _slots(self, group: Group) -> Sequence[Slot]:
+        return renamed(MOMENTUM, "momentum_buffer") if group["momentum"] else ()
 
     def _first_count(self, group: Group, weights: Tensor) -> Any:
         return 0 if group.get("stochastic_rounding") else None  # Only the random bits need one.
@@ -76,22 +74,22 @@ class SGD(NamedOptimizer):
     def _sparse_step(self, group: Group, count: int, old: State) -> Step:
         rule = NESTEROV_MOMENTUM if group["nesterov"] else MOMENTUM
         fresh = old.get("momentum_buffer") is None
-        decay = Decay(float(group["momentum"]), 1.0 if fresh else 1.0 - group["dampening"])
+        momentum = EmaWeights(float(group["momentum"]), 1.0 if fresh else 1.0 - group["dampening"])
         return Step(
-            rule if decay.keep else IDENTITY,
-            {"decay": decay} if decay.keep else {},
+            rule if momentum.decay else IDENTITY,
+            {"momentum": momentum} if momentum.decay else {},
             scale=-float(group["lr"]),
             l2=nonzero(group["weight_decay"]),
             negate=bool(group["maximize"]),
         )
 
-    def _step_dense(self, group: Group, works: list[Work]) -> None:
+    def _step_dense(self, group: Group, plans: list[PlannedStep]) -> None:
         # torch does not dampen a parameter's first step, which it knows by the missing buffer.
-        def is_first(work: Work) -> bool:
-            return self.state.get(work.param, {}).get("momentum_buffer") is None
+        def is_first(plan: PlannedStep) -> bool:
+            return self.state.get(plan.param, {}).get("momentum_buffer") is None
 
         for first in (True, False):
-            if own := [work for work in works if is_first(work) == first]:
+            if own := [plan for plan in plans if is_first(plan) == first]:
                 super()._step_dense({**group, "dampening": 0} if first else group, own)
 
     def _dense_steps(

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._backend import mesh_of, widened, within
+from .._backend import mesh_of, use_mesh_of, widened
 from .._rows.indices import as_integers, check_range, narrow
 
 _COMBINERS = ("sum", "mean", "sqrtn", "max")
@@ -68,7 +68,7 @@ def embedding_bag(
     mesh, sharding = mesh_of(table, ids), None
     if mesh and mesh.explicit_axes:  # Whole rows go to the devices that have their ids.
         sharding = jax.NamedSharding(mesh, jax.P(*jax.typeof(ids).sharding.spec))
-    with within(table, ids):
+    with use_mesh_of(table, ids):
         rows = widened(
             lookup.get(
                 mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding

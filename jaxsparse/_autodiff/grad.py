@@ -1,5 +1,6 @@
 """grad and value_and_grad."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,13 +12,16 @@ from jax import Array
 from jax.experimental.sparse import BCOO
 
 from .. import _jaxprs
-from .._backend import within
+from .._backend import Entries, use_mesh_of
+from .._compat import is_traced
 from .._masks import flagged_parts
+from .._rows import SparseRows
 from .._rows.bcoo import is_bcoo, stored, with_data
+from .._types import Mask, Params, Tree, TreeDef, Updates
 from . import rules  # noqa: F401  Importing them registers them.
-from .fence import fence
-from .forms import Dense, Sum, Value, to_sparse_rows
 from .interpreter import evaluate_gradient
+from .ordering import order_reads_before_writes
+from .sparsity import Dense, ScatterSum, Value, to_entries
 
 
 def value_and_grad(
@@ -25,7 +29,7 @@ def value_and_grad(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
-    sparse: Any = None,
+    sparse: Mask = None,
 ) -> Callable[..., tuple[Any, Any]]:
     """`jax.value_and_grad`, in which a leaf that is only looked up has a `SparseRows` gradient.
 
@@ -48,29 +52,7 @@ def value_and_grad(
     >>> float(loss), grad
     (8.0, SparseRows(shape=(1000, 4), slots=2, dtype=float32))
     """
-    if not callable(fun):
-        raise TypeError(f"fun is a {type(fun).__name__}. Pass the loss function, not its result.")
-    single = not isinstance(argnums, Sequence)
-    numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
-    warned: set[str] = set()
-
-    @functools.wraps(fun)
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        _check_argnums(numbers, len(args))
-
-        def loss(params: Any) -> Any:
-            changed = list(args)
-            for number, value in zip(numbers, [params] if single else params, strict=True):
-                changed[number] = value
-            result = fun(*changed, **kwargs)
-            return result if has_aux else (result, None)
-
-        params = args[numbers[0]] if single else tuple(args[number] for number in numbers)
-        with within(args):
-            (value, aux), grads = _differentiate(loss, params, sparse, warned)
-        return ((value, aux) if has_aux else value), grads
-
-    return differentiated
+    return _differentiated(fun, argnums, has_aux, sparse, with_value=True)
 
 
 def grad(
@@ -78,39 +60,66 @@ def grad(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
-    sparse: Any = None,
+    sparse: Mask = None,
 ) -> Callable[..., Any]:
     """`jax.grad`, with sparse gradients as in `value_and_grad`.
 
     >>> jaxsparse.grad(lambda t: t[jnp.array([2, 2])].sum())(jnp.ones(3)).to_dense().tolist()
     [0.0, 0.0, 2.0]
     """
-    both = value_and_grad(fun, argnums, has_aux, sparse=sparse)
+    return _differentiated(fun, argnums, has_aux, sparse, with_value=False)
+
+
+def _differentiated(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
+    sparse: Mask,
+    with_value: bool,
+) -> Callable[..., Any]:
+    if not callable(fun):
+        raise TypeError(f"fun is a {type(fun).__name__}. Pass the loss function, not its result.")
+    single = not isinstance(argnums, Sequence)
+    numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    warned: set[str] = set()
 
     @functools.wraps(fun)
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
-        value, grads = both(*args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
+    def differentiated(*args: Tree, **kwargs: Tree) -> Tree:
+        _check_argnums(numbers, len(args))
+
+        def loss(params: Params) -> Tree:
+            changed = list(args)
+            for number, value in zip(numbers, [params] if single else params, strict=True):
+                changed[number] = value
+            result = fun(*changed, **kwargs)
+            return result if has_aux else (result, None)
+
+        params = args[numbers[0]] if single else tuple(args[number] for number in numbers)
+        with use_mesh_of(args):
+            value, aux, grads = _differentiate(loss, params, sparse, with_value, warned)
+        if with_value:
+            return ((value, aux) if has_aux else value), grads
+        return (grads, aux) if has_aux else grads
 
     return differentiated
 
 
 def _differentiate(
-    loss: Callable[[Any], Any], params: Any, sparse: Any, warned: set[str]
-) -> tuple[Any, Any]:
-    structure: Any
+    loss: Callable[[Params], Tree], params: Params, sparse: Mask, with_value: bool, warned: set[str]
+) -> tuple[Array | None, Tree, Updates]:
+    structure: TreeDef
     pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_bcoo)
     leaves, wishes = [leaf for _, leaf in pairs], _wishes(sparse, params)
     aux_leaves: list[Any] = []
     aux_structure: list[Any] = []
 
-    def rebuilt(arrays: Sequence[Any]) -> Any:
+    def rebuilt(arrays: Sequence[Tree]) -> Params:
         return structure.unflatten(
             with_data(leaf, x) if isinstance(leaf, BCOO) else x
             for leaf, x in zip(leaves, arrays, strict=True)
         )
 
-    def flat_loss(arrays: list[Any]) -> tuple[Any, list[Any]]:
+    def flat_loss(arrays: list[Array]) -> tuple[Array, list[Array]]:
         result = loss(rebuilt(arrays))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("With has_aux=True, fun must return a pair: (loss, aux).")
@@ -119,42 +128,49 @@ def _differentiate(
             jax.tree.leaves(result[1]),
             [jax.tree.structure(result[1])],
         )
-        return result[0], [x for x in aux_leaves if isinstance(x, jax.core.Tracer)]
+        return result[0], [x for x in aux_leaves if is_traced(x)]
 
     arrays = [stored(leaf) for leaf in leaves]
     program = jax.make_jaxpr(jax.value_and_grad(flat_loss, has_aux=True))(arrays)
 
-    def compute() -> tuple[list[Any], list[Any]]:
+    def compute() -> tuple[list[Array | None], list[Array | Entries]]:
         first_grad = len(program.out_avals) - len(leaves)
         results = evaluate_gradient(program, [Value(x, Dense()) for x in arrays], first_grad)
-        outputs = [x.array for x in results[:first_grad]]
+        # Left in, a loss that is not returned would still be computed, to be ordered.
+        outputs = [x.array if i or with_value else None for i, x in enumerate(results[:first_grad])]
         grads = [
             result.array if is_bcoo(leaf) else _choose(path, result, wish, warned)
             for (path, leaf), result, wish in zip(pairs, results[first_grad:], wishes, strict=True)
         ]
-        wait = jnp.bool_(False)
-        tables = [x for x, g in zip(arrays, grads, strict=True) if isinstance(g, Sum)]
-        if any(isinstance(table, jax.core.Tracer) for table in tables):
-            wait, (outputs, grads) = fence(outputs[0], (outputs, grads))
-        return outputs, [
-            to_sparse_rows(g, x.shape, x.dtype, wait) if isinstance(g, Sum) else g
-            for x, g in zip(arrays, grads, strict=True)
-        ]
+        tables = {i: g for i, g in enumerate(grads) if isinstance(g, Entries)}
+        if is_traced([arrays[i] for i in tables]):
+            dense = [None if i in tables else g for i, g in enumerate(grads)]
+            token, ((outputs, tables), grads) = order_reads_before_writes((outputs, tables), dense)
+            for i, entries in tables.items():
+                grads[i] = dataclasses.replace(entries, ids=jnp.where(token, -1, entries.ids))
+        return outputs, grads
 
+    # SparseRows are made afterwards: passing through a jaxpr would flatten them, and so sum them.
     (value, *traced), grads = _jaxprs.without_dead_code(compute)
-    aux = (traced.pop(0) if isinstance(x, jax.core.Tracer) else x for x in aux_leaves)
-    return (jnp.asarray(value), aux_structure[0].unflatten(aux)), rebuilt(grads)
+    grads = [
+        SparseRows._from_entries(g, x.shape) if isinstance(g, Entries) else g
+        for x, g in zip(arrays, grads, strict=True)
+    ]
+    aux = (traced.pop(0) if is_traced(x) else x for x in aux_leaves)
+    return jax.tree.map(jnp.asarray, value), aux_structure[0].unflatten(aux), rebuilt(grads)
 
 
-def _choose(path: Any, result: Value, wish: bool | None, warned: set[str]) -> Array | Sum:
+def _choose(
+    path: jax.tree_util.KeyPath, result: Value, wish: bool | None, warned: set[str]
+) -> Array | Entries:
     """The form in which a leaf's gradient is returned."""
-    array, form = result
-    if wish is False or (wish is None and not form.looked_up):
+    array, sparsity = result
+    if wish is False or (wish is None and not sparsity.looked_up):
         return array
-    if isinstance(form, Sum) and jnp.ndim(array):
-        return form
+    if isinstance(sparsity, ScatterSum) and jnp.ndim(array):
+        return to_entries(sparsity, array.shape, array.dtype)
     name = jax.tree_util.keystr(path) or "the argument"
-    cause = form.cause if isinstance(form, Dense) else None
+    cause = sparsity.cause if isinstance(sparsity, Dense) else None
     use = f" at {_jaxprs.source_line(cause)} (`{cause.primitive.name}`)" if cause else ""
     if wish:
         raise ValueError(
@@ -172,8 +188,8 @@ def _choose(path: Any, result: Value, wish: bool | None, warned: set[str]) -> Ar
     return array
 
 
-def _wishes(sparse: Any, params: Any) -> list[bool | None]:
-    def is_leaf(x: Any) -> bool:
+def _wishes(sparse: Mask, params: Params) -> list[bool | None]:
+    def is_leaf(x: object) -> bool:
         return x is None or is_bcoo(x)
 
     return [

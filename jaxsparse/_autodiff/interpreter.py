@@ -1,4 +1,4 @@
-"""Running a gradient's program while working out the form of each array."""
+"""Running a gradient's program while working out the sparsity of each array."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,49 +8,49 @@ import numpy as np
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from .. import _jaxprs
-from .forms import Dense, Form, Sum, Value
+from .sparsity import Dense, ScatterSum, Sparsity, Value
 
 # A rule runs its equation. It may return None, for one that it does not understand after all.
-Rule = Callable[[JaxprEqn, list[Value]], Sequence[Value] | None]
-# Most primitives run as they are, and their rule only gives the form of the result.
-FormRule = TypeVar("FormRule", bound=Callable[..., Form | list[Form]])
+PrimitiveRule = Callable[[JaxprEqn, list[Value]], Sequence[Value] | None]
+# Most primitives run as they are, and their rule only gives the sparsity of the result.
+SparsityRule = TypeVar("SparsityRule", bound=Callable[..., Sparsity | list[Sparsity]])
 
-_RULES: dict[str, Rule] = {}
+_RULES: dict[str, PrimitiveRule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*names: str) -> Callable[[PrimitiveRule], PrimitiveRule]:
+    def register(function: PrimitiveRule) -> PrimitiveRule:
         _RULES.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-def form_rule(*names: str) -> Callable[[FormRule], FormRule]:
-    def register(function: FormRule) -> FormRule:
+def sparsity_rule(*names: str) -> Callable[[SparsityRule], SparsityRule]:
+    def register(function: SparsityRule) -> SparsityRule:
         @rule(*names)
         def run(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
             arrays = _jaxprs.bind(eqn, [x.array for x in inputs])
-            forms = function(eqn, *inputs)
-            return list(map(Value, arrays, forms if isinstance(forms, list) else [forms]))
+            sparsities = function(eqn, *inputs)
+            return list(
+                map(Value, arrays, sparsities if isinstance(sparsities, list) else [sparsities])
+            )
 
         return function
 
     return register
 
 
-def evaluate(jaxpr: Any, args: Sequence[Any]) -> list[Value]:
+def evaluate(jaxpr: _jaxprs.Program, args: Sequence[Any]) -> list[Value]:
     return [_as_value(x) for x in _jaxprs.interpret(jaxpr, args, _step)]
 
 
-def evaluate_gradient(jaxpr: Any, args: Sequence[Any], forward_outputs: int) -> list[Value]:
+def evaluate_gradient(
+    jaxpr: _jaxprs.Program, args: Sequence[Any], forward_outputs: int
+) -> list[Value]:
     """As `evaluate`, but whatever the first outputs depend on runs exactly as it was traced."""
-    inner = _jaxprs.opened(jaxpr)
-    needed, forward = {id(atom) for atom in inner.outvars[:forward_outputs]}, set()
-    for eqn in reversed(inner.eqns):
-        if any(id(var) in needed for var in eqn.outvars):
-            forward.add(id(eqn))
-            needed.update(map(id, eqn.invars))
+    outputs = _jaxprs.opened(jaxpr).outvars[:forward_outputs]
+    forward = set(map(id, _jaxprs.ancestors(jaxpr, outputs)))
 
     def step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
         if id(eqn) not in forward:
@@ -75,7 +75,7 @@ def _as_value(x: Any) -> Value:
     if isinstance(x, Value):
         return x
     zero = not isinstance(x, jax.Array) and np.shape(x) == () and _is_zero_number(x)
-    return Value(x, Sum() if zero else Dense())
+    return Value(x, ScatterSum() if zero else Dense())
 
 
 def _is_zero_number(x: Any) -> bool:
@@ -88,7 +88,9 @@ def _hides_lookup(eqn: JaxprEqn, inputs: list[Value], result: Any) -> bool:
     shape = getattr(result, "shape", None)
     if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
         return False
-    return any(x.form.looked_up and x.array.shape == shape for x in inputs) or _scatters(eqn, shape)
+    return any(x.sparsity.looked_up and x.array.shape == shape for x in inputs) or _scatters(
+        eqn, shape
+    )
 
 
 def _scatters(eqn: JaxprEqn, shape: Any) -> bool:

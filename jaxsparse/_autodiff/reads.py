@@ -12,16 +12,18 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from .. import _jaxprs
-from .._backend import replicated, within
+from .._backend import replicated, use_mesh_of
+from .._compat import scan_layout
 from .._rows.bcoo import is_bcoo, stored, with_data
-from .forms import indices_under
+from .._types import TreeDef
+from .sparsity import indices_under
 
 # For some leaves, by position: arrays of indices [n, k], in which -1 is padding.
 Reads = dict[int, list[Array]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Learned:
+class ParamDependent:
     """An array that depends on the parameters. Each entry needs the same entry of each of `tables`."""
 
     array: Any
@@ -43,7 +45,7 @@ def rows_read(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fun)
     def rows(params: Any, *args: Any, **kwargs: Any) -> Any:
-        structure: Any
+        structure: TreeDef
         leaves, structure = jax.tree.flatten(params, is_leaf=is_bcoo)
         arrays = [stored(leaf) for leaf in leaves]
 
@@ -57,12 +59,12 @@ def rows_read(fun: Callable[..., Any]) -> Callable[..., Any]:
         def compute() -> list[Any]:
             program = jax.make_jaxpr(traced_results)(arrays)
             whole: set[int] = set()
-            inputs = [Learned(x, frozenset([i])) for i, x in enumerate(arrays)]
+            inputs = [ParamDependent(x, frozenset([i])) for i, x in enumerate(arrays)]
             results, reads = _run(program, inputs, whole)
             whole.update(_tables(results))
             return [_ids(jnp.shape(x), reads.get(i), i in whole) for i, x in enumerate(arrays)]
 
-        with within(arrays):
+        with use_mesh_of(arrays):
             return structure.unflatten(_jaxprs.without_dead_code(compute))
 
     return rows
@@ -78,7 +80,7 @@ def _ids(shape: tuple[int, ...], reads: list[Array] | None, whole: bool) -> Any:
     return columns if k > 1 else columns[0]
 
 
-def _run(jaxpr: Any, args: Sequence[Any], whole: set[int]) -> tuple[list[Any], Reads]:
+def _run(jaxpr: _jaxprs.Program, args: Sequence[Any], whole: set[int]) -> tuple[list[Any], Reads]:
     """The program's results and its lookups. Leaves that it uses whole are added to `whole`."""
     reads: Reads = {}
 
@@ -90,27 +92,27 @@ def _run(jaxpr: Any, args: Sequence[Any], whole: set[int]) -> tuple[list[Any], R
                 reads.setdefault(leaf, []).extend(found)
             return results
         arrays = _jaxprs.bind(eqn, [_array(x) for x in inputs])
-        if not any(isinstance(x, Learned) for x in inputs):
+        if not any(isinstance(x, ParamDependent) for x in inputs):
             return arrays
         if name in _jaxprs.ENTRYWISE | _PLACEMENT:
             same = [x for x in inputs if jnp.shape(_array(x)) == jnp.shape(arrays[0])]
             whole.update(_tables([x for x in inputs if not any(x is y for y in same)]))
-            return [Learned(arrays[0], _tables(same))]
-        known = name in _LOOKUPS and not any(isinstance(x, Learned) for x in inputs[1:])
+            return [ParamDependent(arrays[0], _tables(same))]
+        known = name in _LOOKUPS and not any(isinstance(x, ParamDependent) for x in inputs[1:])
         indices = _LOOKUPS[name](eqn, *inputs[1:]) if known and tables else None
         for leaf in tables:
             whole.add(leaf) if indices is None else reads.setdefault(leaf, []).append(indices)
-        return [Learned(x) for x in arrays]
+        return [ParamDependent(x) for x in arrays]
 
     return _jaxprs.interpret(jaxpr, args, step), reads
 
 
 def _array(x: Any) -> Any:
-    return x.array if isinstance(x, Learned) else x
+    return x.array if isinstance(x, ParamDependent) else x
 
 
 def _tables(values: Sequence[Any]) -> frozenset[int]:
-    return frozenset(leaf for x in values if isinstance(x, Learned) for leaf in x.tables)
+    return frozenset(leaf for x in values if isinstance(x, ParamDependent) for leaf in x.tables)
 
 
 def _windows(
@@ -161,6 +163,8 @@ def _call(eqn: JaxprEqn, inputs: list[Any], whole: set[int]) -> tuple[list[Any],
 
 def _cond(eqn: JaxprEqn, inputs: list[Any], whole: set[int]) -> tuple[list[Any], Reads]:
     """The reads of every branch, taken or not, which is cheap since only their ids are computed."""
+    if portable := _jaxprs.portable_branch(eqn):
+        return _run(portable, inputs[1:], whole)
     reads: Reads = {}
     whole.update(_tables(inputs[:1]))
     for branch in eqn.params["branches"]:
@@ -168,21 +172,24 @@ def _cond(eqn: JaxprEqn, inputs: list[Any], whole: set[int]) -> tuple[list[Any],
         whole.update(_tables(results))
         for leaf, found in own.items():
             reads.setdefault(leaf, []).extend(found)
-    return [Learned(x) for x in _jaxprs.bind(eqn, [_array(x) for x in inputs])], reads
+    return [ParamDependent(x) for x in _jaxprs.bind(eqn, [_array(x) for x in inputs])], reads
 
 
 def _scan(eqn: JaxprEqn, inputs: list[Any], whole: set[int]) -> tuple[list[Any], Reads]:
-    consts, carried = _jaxprs.scan_layout(eqn)
+    consts, carried = scan_layout(eqn)
     init, xs = inputs[consts : consts + carried], inputs[consts + carried :]
     whole.update(_tables([*init, *xs]))
-    learned = [isinstance(x, Learned) for x in [*init, *xs]]
+    learned = [isinstance(x, ParamDependent) for x in [*init, *xs]]
     outputs: list[bool] = []
 
     def body(carry: list[Any], row: list[Any]) -> tuple[list[Any], Any]:
-        args = [Learned(x) if flag else x for x, flag in zip([*carry, *row], learned, strict=True)]
+        args = [
+            ParamDependent(x) if flag else x
+            for x, flag in zip([*carry, *row], learned, strict=True)
+        ]
         results, reads = _run(eqn.params["jaxpr"], [*inputs[:consts], *args], whole)
         whole.update(_tables(results))
-        outputs[:] = [isinstance(x, Learned) for x in results]
+        outputs[:] = [isinstance(x, ParamDependent) for x in results]
         arrays = [_array(x) for x in results]
         return arrays[:carried], (arrays[carried:], reads)
 
@@ -196,7 +203,9 @@ def _scan(eqn: JaxprEqn, inputs: list[Any], whole: set[int]) -> tuple[list[Any],
         for i in gained:
             learned[i] = True
     flags = [*learned[:carried], *outputs[carried:]]
-    results = [Learned(x) if flag else x for x, flag in zip([*carry, *ys], flags, strict=True)]
+    results = [
+        ParamDependent(x) if flag else x for x, flag in zip([*carry, *ys], flags, strict=True)
+    ]
     return results, jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), x.shape[2]), reads)
 
 

@@ -1,48 +1,43 @@
-"""Everything that touches a table: summing duplicates, and reading, writing and stepping rows."""
+"""Everything that touches a table: looking rows up, summing duplicates, and stepping rows."""
 
-from .dispatch import (
-    add_rows,
-    cut_like,
-    full_like,
-    read_rows,
-    step_rows,
-    sum_duplicates,
-    write_rows,
-)
 from .entries import MAX_ROWS, Entries
+from .job import Bags, Job, Result, RowDots
 from .kernels import cpu_backend
-from .kernels.borrowed import Lender, Loan, can_borrow, step_borrowed
-from .mesh import mesh_of, replicated, take, within
-from .pages import on_huge_pages, prefer_huge_pages
+from .mesh import full_like, mesh_of, replicated, shard_like, take, use_mesh_of
+from .pages import on_huge_pages
 from .precision import is_half, round_to, widen, widened
-from .rule import IDENTITY, Rule, Step
+from .protocol import dot_rows
+from .rule import IDENTITY, Rule, Slot, Step
+from .sharded import add_rows, coalesce, read_rows, step, sum_bags, write_rows
 
 __all__ = [
     "IDENTITY",
     "MAX_ROWS",
+    "Bags",
     "Entries",
-    "Lender",
-    "Loan",
+    "Job",
+    "Result",
+    "RowDots",
     "Rule",
+    "Slot",
     "Step",
     "add_rows",
-    "can_borrow",
+    "coalesce",
     "cpu_backend",
-    "cut_like",
+    "dot_rows",
     "full_like",
     "is_half",
     "mesh_of",
     "on_huge_pages",
-    "prefer_huge_pages",
     "read_rows",
     "replicated",
     "round_to",
-    "step_borrowed",
-    "step_rows",
-    "sum_duplicates",
+    "shard_like",
+    "step",
+    "sum_bags",
     "take",
+    "use_mesh_of",
     "widen",
     "widened",
-    "within",
     "write_rows",
 ]

@@ -1,4 +1,4 @@
-"""Running a function on each device's part of some tables, on any kind of mesh."""
+"""Running a function on each device's shard of some tables, on any kind of mesh."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from .._compat import is_traced, varying_axes
+from .._types import Tree
+from .pages import on_huge_pages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Layout:
     def parts(self, dim: int) -> int:
         return math.prod(map(lax.axis_size, self.along(dim)))
 
-    def part(self, dim: int) -> Any:
+    def part(self, dim: int) -> Array | int:
         return lax.axis_index(self.along(dim)) if self.along(dim) else 0
 
     def spec(self, dims: int) -> PartitionSpec:
@@ -34,10 +39,10 @@ class Layout:
 
 
 # (layout, tables, operands) -> (results, tables). Operands and results are the same on every device.
-Local = Callable[[Layout, list[Array], Any], tuple[Any, list[Array]]]
+Local = Callable[[Layout, list[Array], Tree], tuple[Tree, list[Array]]]
 
 
-def mesh_of(*trees: Any) -> Any:
+def mesh_of(*trees: Tree) -> AbstractMesh | None:
     """The mesh that the arrays live on, or None if they have none or are inside a shard_map."""
     meshes = [
         jax.typeof(x).sharding.mesh for x in jax.tree.leaves(trees) if isinstance(x, jax.Array)
@@ -47,23 +52,20 @@ def mesh_of(*trees: Any) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
-def within(*trees: Any) -> contextlib.AbstractContextManager[Any]:
+def use_mesh_of(*trees: Tree) -> contextlib.AbstractContextManager[object]:
     """While tracing, makes the arrays' mesh the current one, so that new arrays are typed with it."""
-    traced = [x for x in jax.tree.leaves(trees) if isinstance(x, jax.core.Tracer)]
+    traced = [x for x in jax.tree.leaves(trees) if is_traced(x)]
     mesh = mesh_of(traced) if jax.sharding.get_abstract_mesh().empty else None
     return jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext()
 
 
-def varying_alike(tree: Any) -> Any:
+def varying_alike(tree: Tree) -> Tree:
     """Inside shard_map, types every array as differing between devices wherever any of them does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
 
-    def varying(x: Any) -> frozenset[str]:
-        return jax.typeof(x).mat.varying
-
-    axes = frozenset[str]().union(*map(varying, jax.tree.leaves(tree)))
-    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree)
+    axes = frozenset[str]().union(*map(varying_axes, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying_axes(x)), to="varying"), tree)
 
 
 def replicated(x: Any) -> Any:
@@ -71,7 +73,7 @@ def replicated(x: Any) -> Any:
     mesh = mesh_of(x)
     if mesh is None:
         return x
-    if not isinstance(x, jax.core.Tracer):
+    if not is_traced(x):
         whole = x.sharding.is_fully_replicated
         return x if whole else jax.device_put(x, x.sharding.update(spec=PartitionSpec()))
     # A lookup on explicit axes is traced with automatic ones, so `x` may be typed with those.
@@ -82,22 +84,54 @@ def replicated(x: Any) -> Any:
     return lax.with_sharding_constraint(x, whole) if mesh.auto_axes else x
 
 
-def take(table: Any, indices: tuple[Any, ...]) -> Array:
+def take(table: ArrayLike, indices: tuple[Array, ...]) -> Array:
     """`table[indices]`, clipped, on every device."""
     mesh = mesh_of(table)
     whole = NamedSharding(mesh, PartitionSpec()) if mesh and mesh.explicit_axes else None
-    with within(table):
+    with use_mesh_of(table):
         return jnp.asarray(table).at[indices].get(mode="clip", out_sharding=whole)
 
 
-def on_each_part(
+def full_like(
+    table: Array, value: ArrayLike, dtype: DTypeLike, dims: int, last: tuple[int, ...] = ()
+) -> Array:
+    """An array of `value`, with the table's first `dims` dimensions, sharded alike, then `last`."""
+    shape = (*jnp.shape(table)[:dims], *last)
+    if mesh_of(table):
+        return on_huge_pages(_full_like(table, jnp.asarray(value, dtype), shape, dims))
+    return on_huge_pages(jnp.full_like(table, jnp.asarray(value, dtype), dtype, shape))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), keep_unused=True)
+def _full_like(table: Array, value: Array, shape: tuple[int, ...], dims: int) -> Array:
+    with use_mesh_of(table):
+        return shard_like(table, jnp.broadcast_to(value, shape), dims)
+
+
+def shard_like(table: Array, x: Array, dims: int) -> Array:
+    """`x`, with its first `dims` dimensions sharded as the table's are. Only needed while tracing."""
+    mesh = mesh_of(table)
+    if not mesh or not dims:
+        return x
+    table = lax.stop_gradient(table)
+    with use_mesh_of(table):
+        placed = map_shards(_second, mesh, [table, x], [table.ndim, dims], [1], ())[1][0]
+        # Using the table is what tells jit, outside jax.set_mesh, which devices are meant.
+        return placed if mesh.auto_axes else lax.optimization_barrier((table, placed))[1]
+
+
+def _second(_: Layout, tables: list[Array], __: Tree) -> tuple[None, list[Array]]:
+    return None, tables[1:]
+
+
+def map_shards(
     local: Local,
-    mesh: Any,
+    mesh: AbstractMesh,
     tables: Sequence[Array],
     cut: Sequence[int],
     written: Sequence[int],
-    operands: Any,
-) -> tuple[Any, list[Array]]:
+    operands: Tree,
+) -> tuple[Tree, list[Array]]:
     """Runs `local`, which returns new versions of the tables at the positions `written`.
 
     The first `cut[i]` dimensions of table i are cut alike, as they are in the most finely cut table.
@@ -125,12 +159,12 @@ def on_each_part(
 
 
 def _on_automatic_axes(
-    local: Local, cut: Sequence[int], written: Sequence[int], tables: list[Array], operands: Any
-) -> tuple[Any, list[Array]]:
+    local: Local, cut: Sequence[int], written: Sequence[int], tables: list[Array], operands: Tree
+) -> tuple[Tree, list[Array]]:
     """Here only XLA knows how the tables are cut, and it says so while it compiles."""
     operands = jax.tree.map(jnp.asarray, operands)
 
-    def partition(mesh: Any, arguments: Any, results: Any) -> tuple[Any, ...]:
+    def partition(mesh: Mesh, arguments: Tree, results: Tree) -> tuple[Any, ...]:
         layout = _finest(mesh, [getattr(x.sharding, "spec", ()) for x in arguments[0]], cut)
         inputs = [NamedSharding(mesh, layout.spec(dims)) for dims in cut]
         whole = NamedSharding(mesh, PartitionSpec())
@@ -159,8 +193,8 @@ def _on_automatic_axes(
     return call(tables, operands)
 
 
-def _finest(mesh: Any, specs: Sequence[Any], cut: Sequence[int]) -> Layout:
-    def names(entry: Any) -> tuple[str, ...]:
+def _finest(mesh: AbstractMesh | Mesh, specs: Sequence[Any], cut: Sequence[int]) -> Layout:
+    def names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
         return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
 
     layouts = [tuple(map(names, tuple(spec)[:dims])) for spec, dims in zip(specs, cut, strict=True)]

@@ -2,46 +2,78 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from .._types import Hyper
 from .precision import widen
 
 
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """`function(grad, *state, **hyper)` gives `(direction, *state)`, as if all were dense.
+class Slot(NamedTuple):
+    """One array of a rule's state, for each parameter.
 
-    `per_row` lists the positions of state with one number a row, which the function sees with a last
-    axis of length one. `records` lists those with a few numbers a row, along a last axis of their own.
-    With `reads_param` it also gets `param=`.
+    Attributes:
+        name: Its field in the optimizer's state.
+        per: "entry" for the parameter's shape. "row" for that shape without its last axis, or the
+            whole of it for a vector; the rule then sees it with a last axis of length one.
+        init: What a fresh row holds.
+        dtype: By default the parameter's, but at least float32.
+        width: If not 0, each row has a record of this many numbers, along a last axis of its own.
     """
 
     name: str
-    function: Callable[..., tuple[Array, ...]]
-    per_row: tuple[int, ...] = ()
-    records: tuple[int, ...] = ()
+    per: Literal["entry", "row"] = "entry"
+    init: ArrayLike = 0.0
+    dtype: DTypeLike | None = None
+    width: int = 0
+
+    def shape_for(self, param: tuple[int, ...]) -> tuple[int, ...]:
+        rows = param[:-1] if self.per == "row" and len(param) > 1 else param
+        return (*rows, self.width) if self.width else rows
+
+    def row_shape(self, grad_row: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of what goes with one sparse row of the gradient."""
+        rows = grad_row[:-1] if self.per == "row" else grad_row
+        return (*rows, self.width) if self.width else rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """An optimizer's arithmetic, and what it needs.
+
+    Attributes:
+        update: `update(grad, *state, **hyper)` gives `(direction, *state)`, as if all were dense.
+            It may work entry by entry and reduce along the last axis, but must not mix rows.
+        slots: Its state, in that order.
+        hyper: How many numbers each hyperparameter has, or None for a matrix, in the kernel's order.
+        kernel: The `kName` of the C++ struct that computes the same. The library is checked against
+            this declaration when it is loaded. Without one the rule runs in XLA.
+        reads_param: Whether `update` also takes `param=`.
+        reads_grad: Whether it needs the gradient's values, or only which rows are touched.
+    """
+
+    update: Callable[..., tuple[Array, ...]]
+    slots: tuple[Slot, ...] = ()
+    hyper: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
+    kernel: str | None = None
     reads_param: bool = False
     reads_grad: bool = True
 
+    def __post_init__(self) -> None:
+        if self.kernel is not None:
+            RULES_WITH_KERNELS.append(self)
+
     @property
     def needs_whole_rows(self) -> bool:
-        return bool(self.per_row or self.records)
-
-    def row_shape(
-        self, position: int | None, table: Array, grad_row: tuple[int, ...]
-    ) -> tuple[int, ...]:
-        """The shape of one touched row of the state at `position`, or of the parameter."""
-        if position in self.records:
-            return (*grad_row[:-1], table.shape[-1])
-        return grad_row[:-1] if position in self.per_row else grad_row
+        return any(slot.per == "row" for slot in self.slots)
 
 
-IDENTITY = Rule("identity", lambda grad: (grad,))
+RULES_WITH_KERNELS: list[Rule] = []
+IDENTITY = Rule(lambda grad: (grad,), kernel="identity")
 
 
 @jax.tree_util.register_dataclass
@@ -53,7 +85,7 @@ class Step:
     """
 
     rule: Rule = dataclasses.field(default=IDENTITY, metadata={"static": True})
-    hyper: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    hyper: Hyper = dataclasses.field(default_factory=dict)
     scale: ArrayLike | None = None
     decay: ArrayLike | None = None
     l2: ArrayLike | None = None
@@ -62,6 +94,13 @@ class Step:
     @property
     def reads_param(self) -> bool:
         return self.rule.reads_param or self.decay is not None or self.l2 is not None
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether the update is the gradient itself."""
+        return (
+            self.rule is IDENTITY and self.scale is None and not (self.reads_param or self.negate)
+        )
 
     def __call__(
         self, grad: Array, param: Array | None, state: Sequence[Array]
@@ -86,19 +125,20 @@ class Step:
     def _direction(self, grad: Array, param: ArrayLike, state: list[Array]) -> Sequence[Array]:
         rule = self.rule
         hyper = {**self.hyper, "param": param} if rule.reads_param else self.hyper
-        # In a vector, every entry is a row.
-        widened = set(rule.per_row)
-        if rule.needs_whole_rows and grad.ndim < 2:
-            widened = set(range(-1, len(state))) - set(rule.records)
-        operands = [x[..., None] if i in widened else x for i, x in enumerate([grad, *state], -1)]
-        results = rule.function(*operands, **hyper)
-        return [x.squeeze(-1) if i in widened else x for i, x in enumerate(results, -1)]
+        # In a vector every entry is a row, so all but the records need a last axis.
+        vector = rule.needs_whole_rows and grad.ndim < 2
+        gains_axis = [vector, *(not s.width and (vector or s.per == "row") for s in rule.slots)]
+        operands = zip([grad, *state], gains_axis, strict=True)
+        results = rule.update(*(x[..., None] if gains else x for x, gains in operands), **hyper)
+        return [x.squeeze(-1) if gains else x for x, gains in zip(results, gains_axis, strict=True)]
 
 
 def arithmetic_dtype(grad: Array, *others: Array | None) -> jnp.dtype:
     """The widest float type among the operands, and at least float32."""
     dtypes = [jnp.result_type(x) for x in (grad, *others) if x is not None]
-    return jnp.result_type(*(widen(d) for d in dtypes if jnp.issubdtype(d, jnp.inexact)))
+    return jnp.result_type(
+        jnp.float32, *(widen(d) for d in dtypes if jnp.issubdtype(d, jnp.inexact))
+    )
 
 
 def _floats_as(dtype: jnp.dtype, x: Array) -> Array:

@@ -1,28 +1,85 @@
-"""The definition of every operation on rows, in portable XLA."""
+"""The back end that defines every operation, in portable XLA. The others are tested against it."""
 
 import dataclasses
+import math
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .entries import Entries
-from .precision import round_to, widen
-from .rule import Step
+from .entries import Entries, along_rows, expand
+from .job import Bags, Job, Result, RowDots, Task
+from .mesh import mesh_of
+from .precision import round_to, widen, widened
 
 
-def sum_duplicates(entries: Entries) -> Entries:
+def supports(task: Task) -> bool:
+    return True
+
+
+def step(jobs: Sequence[Job]) -> list[Result]:
+    return list(map(_step, jobs))
+
+
+def sum_bags(bags: Bags) -> Array:
+    rows = rows_of(bags)
+    if bags.count is None:
+        return rows.sum(bags.ids.ndim - 1)
+    return jax.ops.segment_sum(rows, segments_of(bags), bags.count)
+
+
+def dot_rows(dots: RowDots) -> Array:
+    x, y = expand(dots.table, dots.ids, None), expand(dots.other, dots.source, None)
+    inside = _inside(dots.ids, len(dots.table)) & _inside(dots.source, len(dots.other))
+    return jnp.where(inside, jnp.sum(x.astype(y.dtype) * y, axis=1), 0)
+
+
+def rows_of(bags: Bags) -> Array:
+    """Each id's weighted row, or zeros."""
+    table, ids = bags.table, bags.ids
+    if len(table) == 0:
+        return jnp.zeros((*ids.shape, *table.shape[1:]), bags.dtype)
+    mesh, sharding = mesh_of(table, ids), None
+    if mesh and mesh.explicit_axes:  # Whole rows go to the devices that have their ids.
+        sharding = jax.NamedSharding(mesh, jax.P(*jax.typeof(ids).sharding.spec))
+    rows = widened(
+        table.at[ids].get(
+            mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding
+        )
+    )
+    if bags.weights is None:
+        return rows
+    weights = jnp.where(_inside(ids, len(table)), bags.weights, 0)
+    return rows * along_rows(weights, rows).astype(rows.dtype)
+
+
+def segments_of(bags: Bags) -> Array:
+    """The bag of each flat id. Those before the first offset get -1, and after the last `count`."""
+    if bags.segment_ids is not None:
+        return bags.segment_ids
+    assert bags.offsets is not None
+    begun = jnp.zeros(len(bags.ids), jnp.int32)
+    return jnp.cumsum(begun.at[bags.offsets].add(1, mode="drop", wrap_negative_indices=False)) - 1
+
+
+def coalesce(entries: Entries) -> Entries:
     """Summed entries. Unless they came so, their padding holds zeros."""
     if entries.summed:
         return entries
+    if entries.weights is not None and entries.weights.ndim == 0:
+        # Scaling last lets XLA share the sum with the one that clipping took its norm from.
+        summed = coalesce(dataclasses.replace(entries, weights=None))
+        scaled = dataclasses.replace(summed, values=expand(summed.values, None, entries.weights))
+        return dataclasses.replace(scaled, values=scaled.cleared())
     ids, count = entries.ids, entries.table_rows
-    ids = jnp.where((ids >= 0) & (ids < count), ids, count)
+    ids = jnp.where(_inside(ids, count), ids, count)
     # Marking rows costs a pass over one integer a row, and sorting some twenty times that an id.
     group = _group_by_marking if count <= 16 * len(ids) else _group_by_sorting
     rows, segments = group(ids, count, entries.slots)
-    values = entries.values.astype(widen(entries.values.dtype))
     segments = jnp.where(ids < count, segments, entries.slots)
-    return Entries(rows, jax.ops.segment_sum(values, segments, entries.slots), count, summed=True)
+    values = jax.ops.segment_sum(widened(entries.expanded().values), segments, entries.slots)
+    return Entries(rows, values, count, summed=True)
 
 
 def _group_by_sorting(ids: Array, count: int, slots: int) -> tuple[Array, Array]:
@@ -47,44 +104,66 @@ def _compact(ids: Array, keep: Array, count: int, slots: int) -> tuple[Array, Ar
 
 
 def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]) -> Array:
-    """Padding reads as some row of the table."""
+    """The rows that summed entries name. Padding reads as some row of the table."""
+    if len(rows) == 0 or table_rows == 0:
+        return jnp.zeros((len(rows), *row_shape), table.dtype)
     if len(rows) == 1:
         # XLA makes a slice of a gather of one row, repeats it in every consumer, and then has to
         # copy the table to keep it for them.
         return read_rows(table, jnp.append(rows, jnp.int32(table_rows)), table_rows, row_shape)[:1]
-    table = table.reshape(table_rows, *row_shape)
+    table = jnp.asarray(table).reshape(table_rows, *row_shape)
     return table.at[rows].get(mode="clip", indices_are_sorted=True, wrap_negative_indices=False)
 
 
-def write_rows(table: Array, entries: Entries) -> Array:
-    return _scatter(table, entries, entries.values.astype(table.dtype), add=False)
+def apply_rule(job: Job) -> Result:
+    """The update, with anything in its padding, and the new state, for a summed gradient."""
+    grad = job.grad
+
+    def read(table: Array, row_shape: tuple[int, ...]) -> Array:
+        return read_rows(table, grad.ids, grad.table_rows, row_shape)
+
+    slots = zip(job.state, job.step.rule.slots, strict=True)
+    old = [read(table, slot.row_shape(grad.row_shape)) for table, slot in slots]
+    param = job.param if job.step.reads_param else None
+    update, new = job.step(grad.values, None if param is None else read(param, grad.row_shape), old)
+    state = (_scatter(s, grad, n, add=False) for s, n in zip(job.state, new, strict=True))
+    return Result(dataclasses.replace(grad, values=update), tuple(state))
 
 
-def add_rows(table: Array, entries: Entries, seed: Array | None) -> Array:
-    entries = sum_duplicates(entries)
+def step_with(rule_pass: Callable[[Job], Result], job: Job) -> Result:
+    """Coalesces the gradient, calls `rule_pass` as `apply_rule`, and makes the job's output."""
+    job = dataclasses.replace(job, grad=coalesce(job.grad))
+    result = Result(job.grad, ()) if job.step.changes_nothing else rule_pass(job)
+    update, param = result.update, job.param
+    if param is not None and job.output == "add":
+        return Result(_add(param, update, job.seed), result.state)
+    if param is not None and job.output == "assign":
+        written = _scatter(param, update, update.values.astype(param.dtype), add=False)
+        return Result(written, result.state)
+    values = (update.values if job.output == "update" else update.cleared()).astype(job.dtype)
+    if job.output == "squared_norms":
+        values = values.reshape(len(values), math.prod(update.row_shape))
+        values = jnp.sum((values.conj() * values).real, axis=1)
+    return Result(dataclasses.replace(update, values=values), result.state)
+
+
+@jax.jit  # So that tables of one shape are traced once.
+def _step(job: Job) -> Result:
+    return step_with(apply_rule, job)
+
+
+def _inside(ids: Array, count: int) -> Array:
+    return (ids >= 0) & (ids < count)
+
+
+def _add(table: Array, entries: Entries, seed: Array | None) -> Array:
     values = entries.values
     dtype = jnp.result_type(widen(table.dtype), widen(values.dtype))
     if dtype == table.dtype:
         return _scatter(table, entries, values.astype(dtype), add=True)
-    old = read_rows(table, entries.ids, entries.table_rows, values.shape[1:])
+    old = read_rows(table, entries.ids, entries.table_rows, entries.row_shape)
     new = round_to(table.dtype, old.astype(dtype) + values.astype(dtype), seed, entries.ids)
     return _scatter(table, entries, new, add=False)
-
-
-def step_rows(
-    step: Step, entries: Entries, param: Array | None, state: tuple[Array, ...]
-) -> tuple[Entries, tuple[Array, ...]]:
-    entries = sum_duplicates(entries)
-    shape = entries.values.shape[1:]
-
-    def read(table: Array, position: int | None) -> Array:
-        row_shape = step.rule.row_shape(position, table, shape)
-        return read_rows(table, entries.ids, entries.table_rows, row_shape)
-
-    old = [read(table, i) for i, table in enumerate(state)]
-    update, new = step(entries.values, None if param is None else read(param, None), old)
-    written = (_scatter(s, entries, n, add=False) for s, n in zip(state, new, strict=True))
-    return dataclasses.replace(entries, values=update), tuple(written)
 
 
 def _scatter(table: Array, entries: Entries, values: Array, *, add: bool) -> Array:

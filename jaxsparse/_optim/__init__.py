@@ -1,8 +1,8 @@
-"""Optimizers: one file a rule, and the mechanism that applies a rule to any gradient."""
+"""Optimizers: one file a rule, and transform.py, which applies a rule to any gradient."""
 
 from .adagrad import adagrad, scale_by_rss
 from .adam import adam, adamw, scale_by_adam
-from .apply import apply_updates
+from .apply import apply_gradients, apply_updates
 from .clipping import clip_by_global_norm, global_norm
 from .exact_adamw import catch_up, exact_adamw
 from .ftrl import ftrl
@@ -17,6 +17,7 @@ __all__ = [
     "adam",
     "adamw",
     "add_decayed_weights",
+    "apply_gradients",
     "apply_updates",
     "catch_up",
     "chain",

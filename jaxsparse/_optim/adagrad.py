@@ -1,17 +1,14 @@
 """Adagrad."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._backend import Rule, Step
+from .._backend import Rule, Slot
 from .averages import squared
-from .mechanism import Core, Lazy, Tail, as_state, full_state, step_tree
 from .scaling import Rate, alone, with_rate
-from .trees import Tree
+from .transform import Preconditioner, SparseTransformation, precondition
 
 
 def _adagrad(grad: Array, total: Array, *, eps: Array) -> tuple[Array, Array]:
@@ -25,13 +22,14 @@ def _adagrad_eps_outside(grad: Array, total: Array, *, eps: Array) -> tuple[Arra
     return jnp.where(root.real > 0, 1 / root, 0) * grad, total
 
 
-_ADAGRAD = Rule("adagrad", _adagrad)
-ADAGRAD_EPS_OUTSIDE = Rule("adagrad_eps_outside", _adagrad_eps_outside)
+_SLOTS = (Slot("sum_of_squares"),)
+_ADAGRAD = Rule(_adagrad, _SLOTS, {"eps": 1}, kernel="adagrad")
+ADAGRAD_EPS_OUTSIDE = Rule(_adagrad_eps_outside, _SLOTS, {"eps": 1}, kernel="adagrad_eps_outside")
 
 
 def scale_by_rss(
     initial_accumulator_value: ArrayLike = 0.1, eps: ArrayLike = 1e-7, *, eps_in_sqrt: bool = True
-) -> Lazy:
+) -> SparseTransformation:
     """The direction of `adagrad`, without the learning rate, for use in a chain.
 
     >>> tx = jaxsparse.scale_by_rss(0.0)
@@ -39,7 +37,7 @@ def scale_by_rss(
     >>> tx.update(grad, tx.init(jnp.zeros(2)))[0].to_dense().round(3).tolist()
     [0.0, 1.0]
     """
-    return alone(_core(initial_accumulator_value, eps, eps_in_sqrt))
+    return alone(_preconditioner(initial_accumulator_value, eps, eps_in_sqrt))
 
 
 def adagrad(
@@ -48,13 +46,16 @@ def adagrad(
     eps: ArrayLike = 1e-7,
     *,
     eps_in_sqrt: bool = True,
-) -> Lazy:
+) -> SparseTransformation:
     """Adagrad on touched rows.
 
         a += g²        update = −η · g / √(a + eps)
 
     Repeated rows are summed first. A zero gradient moves nothing in Adagrad, so the result is that
     of `optax.adagrad`. So is the state, which is float32 for half-precision parameters.
+
+    Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization", JMLR 2011.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -67,14 +68,9 @@ def adagrad(
     >>> jaxsparse.apply_updates(table, updates).round(3).tolist()
     [0.0, -0.5]
     """
-    return with_rate(_core(initial_accumulator_value, eps, eps_in_sqrt), learning_rate)
+    return with_rate(_preconditioner(initial_accumulator_value, eps, eps_in_sqrt), learning_rate)
 
 
-def _core(initial: ArrayLike, eps: ArrayLike, eps_in_sqrt: bool) -> Core:
-    step = Step(_ADAGRAD if eps_in_sqrt else ADAGRAD_EPS_OUTSIDE, {"eps": eps})
-
-    def update(updates: Tree, state: Any, params: Tree, tail: Tail) -> tuple[Tree, Any]:
-        updates, trees = step_tree(step, updates, params, [as_state(state.sum_of_squares)], tail)
-        return updates, optax.ScaleByRssState(*trees)
-
-    return Core(lambda params: optax.ScaleByRssState(full_state(params, initial)), update)
+def _preconditioner(initial: ArrayLike, eps: ArrayLike, eps_in_sqrt: bool) -> Preconditioner:
+    rule = _ADAGRAD if eps_in_sqrt else ADAGRAD_EPS_OUTSIDE
+    return precondition(rule, optax.ScaleByRssState, {"eps": eps}, init={"sum_of_squares": initial})

@@ -8,11 +8,11 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from .._backend import Rule, Step
-from .averages import Decay, squared
-from .mechanism import Core, Lazy, Tail, as_state, full_state, step_tree
+from .._backend import Rule, Slot
+from .._types import Hyper, Mask, Tree
+from .averages import EmaWeights, squared
 from .scaling import Rate, alone, with_decay_and_rate, with_rate
-from .trees import Tree
+from .transform import Preconditioner, SparseTransformation, precondition
 
 
 def _adam(
@@ -20,11 +20,11 @@ def _adam(
     mu: Array,
     nu: Array,
     *,
-    b1: Decay,
-    b2: Decay,
+    b1: EmaWeights,
+    b2: EmaWeights,
     eps: Array,
     eps_root: Array,
-    corrections: tuple[Array, Array, Array],
+    corrections: tuple[Array, ...],
     nesterov: bool = False,
 ) -> tuple[Array, Array, Array]:
     c1, c2, next_c1 = corrections
@@ -44,23 +44,34 @@ def _per_row_adam(
 
 
 def _amsgrad(grad: Array, mu: Array, nu: Array, peak: Array, **hyper: Any) -> tuple[Array, ...]:
-    """torch's form, which takes the maximum before correcting the bias."""
+    """Reddi, Kale and Kumar (ICLR 2018), in torch's form: the maximum comes before the correction."""
     _, mu, nu = _adam(grad, mu, nu, **hyper)
     c1, c2, _ = hyper["corrections"]
     peak = jnp.maximum(peak, nu)
     return mu / c1 / (jnp.sqrt(peak / c2) + hyper["eps"]), mu, nu, peak
 
 
-def bias_corrections(b1: Decay, b2: Decay, count: Any) -> tuple[Any, Any, Any]:
+def bias_corrections(
+    b1: EmaWeights, b2: EmaWeights, count: ArrayLike
+) -> tuple[Array, Array, Array]:
     return b1.correction(count), b2.correction(count), b1.correction(count + 1.0)
 
 
-ADAM = Rule("adam", _adam)
-AMSGRAD = Rule("amsgrad", _amsgrad)
-_NESTEROV = Rule("nesterov_adam", functools.partial(_adam, nesterov=True))
-_PER_ROW = Rule("per_row_adam", _per_row_adam, per_row=(2,))
+MOMENTS = Slot("mu"), Slot("nu")
+_COUNTED = *MOMENTS, Slot("row_count", per="row", init=0, dtype=jnp.int32)
+_HYPER = {"b1": 2, "b2": 2, "eps": 1, "eps_root": 1}
+_CORRECTED = {**_HYPER, "corrections": 3}
+ADAM = Rule(_adam, MOMENTS, _CORRECTED, kernel="adam")
+AMSGRAD = Rule(_amsgrad, (*MOMENTS, Slot("peak")), _CORRECTED)
+_NESTEROV = Rule(
+    functools.partial(_adam, nesterov=True), MOMENTS, _CORRECTED, kernel="nesterov_adam"
+)
+_PER_ROW = Rule(_per_row_adam, _COUNTED, _HYPER, kernel="per_row_adam")
 _PER_ROW_NESTEROV = Rule(
-    "per_row_nesterov_adam", functools.partial(_per_row_adam, nesterov=True), per_row=(2,)
+    functools.partial(_per_row_adam, nesterov=True),
+    _COUNTED,
+    _HYPER,
+    kernel="per_row_nesterov_adam",
 )
 
 
@@ -81,7 +92,7 @@ def scale_by_adam(
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
-) -> Lazy:
+) -> SparseTransformation:
     """The direction of `adam`, without the learning rate, for use in a chain.
 
     >>> tx = jaxsparse.scale_by_adam()
@@ -89,7 +100,7 @@ def scale_by_adam(
     >>> tx.update(grad, tx.init(jnp.zeros(2)))[0].to_dense().round(3).tolist()
     [0.0, 1.0]
     """
-    return alone(_core(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count=False))
+    return alone(_preconditioner(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count=False))
 
 
 def adam(
@@ -102,7 +113,7 @@ def adam(
     *,
     nesterov: bool = False,
     per_row_count: bool = False,
-) -> Lazy:
+) -> SparseTransformation:
     """Lazy Adam: `optax.adam` on dense leaves, and on the touched rows of sparse ones.
 
         m = b1·m + (1 − b1)·g        v = b2·v + (1 − b2)·g²
@@ -110,6 +121,9 @@ def adam(
 
     Repeated rows are summed first. Untouched rows and their moments keep every bit, where optax
     would go on moving them. The state is optax's, in float32 for half-precision parameters.
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", ICLR 2015. For `nesterov`, Dozat,
+    "Incorporating Nesterov Momentum into Adam", ICLR workshop 2016.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -127,7 +141,9 @@ def adam(
     >>> jaxsparse.apply_updates(table, updates).round(3).tolist()
     [0.0, -0.5]
     """
-    return with_rate(_core(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count), learning_rate)
+    return with_rate(
+        _preconditioner(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count), learning_rate
+    )
 
 
 def adamw(
@@ -138,14 +154,15 @@ def adamw(
     eps_root: ArrayLike = 0.0,
     mu_dtype: DTypeLike | None = None,
     weight_decay: Rate = 1e-4,
-    mask: Any = None,
+    mask: Mask = None,
     *,
     nesterov: bool = False,
     per_row_count: bool = False,
-) -> Lazy:
+) -> SparseTransformation:
     """Lazy AdamW: the update of `adam`, less η·weight_decay·w, on touched rows only.
 
-    The other arguments are those of `adam`.
+    Loshchilov and Hutter, "Decoupled Weight Decay Regularization", ICLR 2019. The other arguments
+    are those of `adam`.
 
     Args:
         weight_decay: A number or a schedule.
@@ -156,11 +173,11 @@ def adamw(
     >>> jaxsparse.apply_updates(table, updates).tolist()
     [1.0, 0.75]
     """
-    core = _core(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count)
-    return with_decay_and_rate(core, weight_decay, mask, learning_rate)
+    preconditioner = _preconditioner(b1, b2, eps, eps_root, mu_dtype, nesterov, per_row_count)
+    return with_decay_and_rate(preconditioner, weight_decay, mask, learning_rate)
 
 
-def _core(
+def _preconditioner(
     b1: ArrayLike,
     b2: ArrayLike,
     eps: ArrayLike,
@@ -168,26 +185,18 @@ def _core(
     mu_dtype: DTypeLike | None,
     nesterov: bool,
     per_row_count: bool,
-) -> Core:
-    first, second = Decay.of(b1, "b1"), Decay.of(b2, "b2")
+) -> Preconditioner:
+    first, second = EmaWeights.of(b1, "b1"), EmaWeights.of(b2, "b2")
     hyper = {"b1": first, "b2": second, "eps": eps, "eps_root": eps_root}
+    if per_row_count:
+        rule = _PER_ROW_NESTEROV if nesterov else _PER_ROW
+        return precondition(rule, PerRowAdamState, hyper, dtypes={"mu": mu_dtype})
 
-    def init(params: Tree) -> Any:
-        state = jnp.zeros((), jnp.int32), full_state(params, 0, mu_dtype), full_state(params, 0)
-        if per_row_count:
-            return PerRowAdamState(*state, full_state(params, 0, jnp.int32, per_row=True))
-        return optax.ScaleByAdamState(*state)
+    def corrected(count: Array) -> Hyper:
+        return {
+            **hyper,
+            "corrections": bias_corrections(first, second, optax.safe_increment(count)),
+        }
 
-    def update(updates: Tree, state: Any, params: Tree, tail: Tail) -> tuple[Tree, Any]:
-        count = optax.safe_increment(state.count)
-        trees = [as_state(state.mu, mu_dtype), as_state(state.nu)]
-        if per_row_count:
-            step = Step(_PER_ROW_NESTEROV if nesterov else _PER_ROW, hyper)
-            trees.append(state.row_count)
-        else:
-            corrections = bias_corrections(first, second, count)
-            step = Step(_NESTEROV if nesterov else ADAM, {**hyper, "corrections": corrections})
-        updates, trees = step_tree(step, updates, params, trees, tail)
-        return updates, type(state)(count, *trees)
-
-    return Core(init, update)
+    rule = _NESTEROV if nesterov else ADAM
+    return precondition(rule, optax.ScaleByAdamState, corrected, dtypes={"mu": mu_dtype})

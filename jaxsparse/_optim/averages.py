@@ -4,18 +4,19 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from .._backend import is_half
 
 
-class Decay(NamedTuple):
-    """A moving average's weights. `take` is kept apart because 1 - float32(0.999) is off by 1e-5."""
+class EmaWeights(NamedTuple):
+    """A moving average's weights. The second is kept apart: 1 - float32(0.999) is off by 1e-5."""
 
-    keep: Any
-    take: Any
+    decay: Any
+    one_minus_decay: Any
 
     @classmethod
-    def of(cls, beta: Any, name: str) -> "Decay":
+    def of(cls, beta: ArrayLike, name: str) -> "EmaWeights":
         dtype = getattr(beta, "dtype", None)
         if is_half(dtype):
             raise ValueError(
@@ -25,14 +26,14 @@ class Decay(NamedTuple):
         return cls(beta, 1 - beta)
 
     def blend(self, average: Array, sample: Array) -> Array:
-        return self.take * sample + self.keep * average
+        return self.one_minus_decay * sample + self.decay * average
 
-    def correction(self, count: Any) -> Any:
+    def correction(self, count: ArrayLike) -> Array:
         """The total weight of `count` samples, by which an average that began at zero is divided."""
         if isinstance(count, int | float):
-            return 1 - self.keep**count
+            return 1 - self.decay**count
         # A concrete integer exponent would be multiplied out, and so round otherwise than under jit.
-        return 1 - self.keep ** jnp.asarray(count, float)
+        return 1 - self.decay ** jnp.asarray(count, float)
 
 
 def squared(x: Array) -> Array:

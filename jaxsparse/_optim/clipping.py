@@ -1,20 +1,20 @@
 """The global norm, and clipping by it."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._backend import widened
-from .._rows import is_sparse
+from .. import _backend
+from .._backend import Job, widened
+from .._rows import SparseRows, is_sparse
+from .._types import Params, State, Updates
 from .averages import squared
-from .mechanism import Lazy, lazy
-from .trees import Gradients, Tree
+from .transform import SparseTransformation, sparse_transformation
+from .trees import Gradients
 
 
-def global_norm(tree: Tree) -> Array:
+def global_norm(tree: Updates) -> Array:
     """The L2 norm of the dense equivalent of a tree, summed in at least float32.
 
     >>> float(jaxsparse.global_norm([jaxsparse.SparseRows([1, 1], [1.0, 2.0], (9,)), 4.0, None]))
@@ -23,33 +23,44 @@ def global_norm(tree: Tree) -> Array:
     return jnp.sqrt(_squared_norm(Gradients(tree)))
 
 
-def clip_by_global_norm(max_norm: ArrayLike) -> Lazy:
+def clip_by_global_norm(max_norm: ArrayLike) -> SparseTransformation:
     """Scales the whole tree down if its `global_norm` exceeds `max_norm`, as optax's does.
+
+    Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks", ICML 2013.
 
     >>> tx = jaxsparse.clip_by_global_norm(1.0)
     >>> tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(None))[0].to_dense().tolist()
     [0.0, 1.0]
     """
 
-    def update(updates: Tree, state: Any, _: Tree) -> tuple[Tree, Any]:
+    def update(updates: Updates, state: State, _: Params) -> tuple[Updates, State]:
         grads = Gradients(updates)
         total = _squared_norm(grads)
         small = (jnp.sqrt(total) < max_norm) | (total == 0)
         norm = jnp.sqrt(jnp.where(small, 1, total))  # The root of 0 has no derivative.
 
-        def clip(x: Array) -> Array:
-            x = jnp.asarray(widened(x))
+        def clip(x: Array | SparseRows) -> Array | SparseRows:
+            if is_sparse(x):
+                entries = x._cheapest_entries()
+                if entries.summed:
+                    return x.map(clip)  # type: ignore[arg-type]
+                # The rows are not stored anywhere yet, and need not be until the rule sums them.
+                factor = jnp.where(small, 1, max_norm / norm)
+                return SparseRows._from_entries(entries.scaled(factor), x.shape)
+            x = jnp.asarray(widened(x))  # type: ignore[arg-type]
             return jnp.where(small, x, x / norm.astype(x.dtype) * jnp.asarray(max_norm, x.dtype))
 
-        clipped = (
-            g if g is None else g.map(clip) if is_sparse(g) else clip(g) for g in grads.leaves
-        )
+        clipped = (None if g is None else clip(g) for g in grads.leaves)
         return grads.as_updates(clipped), state
 
-    return lazy(optax.init_empty_state, update)
+    return sparse_transformation(optax.init_empty_state, update)
 
 
 def _squared_norm(grads: Gradients) -> Array:
     grads.check_floats()
-    arrays = [g.values if is_sparse(g) else g for g in grads.leaves if g is not None]
-    return jnp.asarray(sum((jnp.sum(squared(widened(x))) for x in arrays), 0.0))
+    jobs = [
+        Job(g._cheapest_entries(), output="squared_norms") for g in grads.leaves if is_sparse(g)
+    ]
+    squares = [result.update.values for result in _backend.step(jobs)]
+    squares += [squared(widened(g)) for g in grads.leaves if g is not None and not is_sparse(g)]
+    return jnp.asarray(sum(map(jnp.sum, squares), 0.0))

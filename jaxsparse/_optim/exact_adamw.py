@@ -10,17 +10,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .. import _backend
-from .._backend import Entries, Rule, Step
+from .._backend import Entries, Job, Rule, Step
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import stored
 from .._rows.indices import as_integers, count_rows, ravel
-from . import lag
-from .apply import add_update
-from .averages import Decay
-from .lag import PERIOD, Run
-from .mechanism import Last, Tail, full_state, lazy, row_state_shape, step_tree
+from .._types import Hyper, Mask, Params, State, Tree, TreeDef, Updates
+from . import skipped_steps
+from .apply import add_updates
+from .averages import EmaWeights
 from .scaling import Rate, expand_mask
-from .trees import Gradients, Tree, is_leaf, map_params, shape_of
+from .skipped_steps import PERIOD, SkippedSteps
+from .transform import Epilogue, SparseTransformation, fresh_state, sparse_transformation, step_tree
+from .trees import Gradients, is_leaf, map_params, shape_of
 
 
 def _exact_adamw(
@@ -29,26 +30,39 @@ def _exact_adamw(
     nu: Array,
     record: Array,
     *,
-    b1: Decay,
-    b2: Decay,
+    b1: EmaWeights,
+    b2: EmaWeights,
     corrections: tuple[Array, Array],
     rate: Array,
     weight_decay: Array,
     **owed: Array,
 ) -> tuple[Array, Array, Array, Array]:
-    change, mu, nu, record = lag.apply_owed(grad, mu, nu, record, **owed)
+    change, mu, nu, record = skipped_steps.apply_owed(grad, mu, nu, record, **owed)
     mu, nu = b1.blend(mu, grad), b2.blend(nu, grad**2)
     direction = mu / corrections[0] / (jnp.sqrt(nu / corrections[1]) + owed["eps"])
-    decay = jnp.where(lag.decays(record, owed["period"]), weight_decay, 0)
+    decay = jnp.where(skipped_steps.decays(record, owed["period"]), weight_decay, 0)
     weights = owed["param"].reshape(grad.shape) + change
     return change - rate * (direction + decay * weights), mu, nu, record
 
 
-EXACT_ADAMW = Rule("exact_adamw", _exact_adamw, records=(2,), reads_param=True)
+EXACT_ADAMW = Rule(
+    _exact_adamw,
+    slots=skipped_steps.CATCH_UP.slots,
+    hyper={
+        **skipped_steps.CATCH_UP.hyper,
+        "b1": 2,
+        "b2": 2,
+        "corrections": 2,
+        "rate": 1,
+        "weight_decay": 1,
+    },
+    kernel="exact_adamw",
+    reads_param=True,
+)
 
 
 class ExactAdamWState(NamedTuple):
-    """Adam's state, and the bookkeeping of lag.py."""
+    """Adam's state, and the bookkeeping of skipped_steps.py."""
 
     count: Array  # type: ignore[assignment]
     mu: Tree
@@ -66,8 +80,8 @@ def exact_adamw(
     eps: ArrayLike = 1e-8,
     *,
     weight_decay: Rate = 1e-4,
-    mask: Any = None,
-) -> Last:
+    mask: Mask = None,
+) -> SparseTransformation:
     """The parameters of dense `optax.adamw`, at the cost of the touched rows.
 
     An absent row is left behind, and `catch_up` applies all the steps that it missed at once. Call
@@ -77,35 +91,37 @@ def exact_adamw(
     It must come last in a chain, and needs b1² < b2. The state is Adam's, six numbers a row, and a
     history of fixed size. The arguments are those of `adamw`; `mask` is read by `init`.
 
+    AdamW is from Loshchilov and Hutter, "Decoupled Weight Decay Regularization", ICLR 2019.
+
     >>> tx, table = jaxsparse.exact_adamw(0.5, weight_decay=0.5), jnp.ones(2)
     >>> updates, state = tx.update(jaxsparse.SparseRows([1], [0.0], (2,)), tx.init(table), table)
     >>> table = jaxsparse.apply_updates(table, updates)
     >>> table.tolist(), jaxsparse.catch_up(table, state)[0].tolist()
     ([1.0, 0.75], [0.75, 0.75])
     """
-    first, second = Decay.of(b1, "b1"), Decay.of(b2, "b2")
+    first, second = EmaWeights.of(b1, "b1"), EmaWeights.of(b2, "b2")
     if not any(isinstance(beta, jax.core.Tracer) for beta in (b1, b2)):
-        lag.check_betas(float(first.keep), float(second.keep))
+        skipped_steps.check_betas(float(first.decay), float(second.decay))
 
-    def init(params: Tree) -> ExactAdamWState:
-        mu = full_state(params, 0)
+    def init(params: Params) -> ExactAdamWState:
+        mu_slot, nu_slot, owed_slot = EXACT_ADAMW.slots
+        mu = fresh_state(mu_slot, params)
         leaves = [leaf.dtype for leaf in jax.tree.leaves(mu)]
         if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in leaves):
             raise TypeError("exact_adamw takes real parameters. Split complex ones into two parts.")
         dtype = jnp.result_type(jnp.float32, *leaves)
 
         def records(moment: Array, decays: bool) -> Array:
-            record = jnp.array([*Run(), 0 if decays else PERIOD], moment.dtype)
-            dims = len(row_state_shape(moment.shape))
-            return _backend.full_like(moment, record, moment.dtype, dims, record.shape)
+            record = jnp.array([*SkippedSteps(), 0 if decays else PERIOD], moment.dtype)
+            return fresh_state(owed_slot._replace(init=record), moment)
 
         owed = jax.tree.map(records, mu, expand_mask(True if mask is None else mask, params))
-        history = jnp.tile(jnp.array([Run()], dtype), (2 * PERIOD, 1))
+        history = jnp.tile(jnp.array([SkippedSteps()], dtype), (2 * PERIOD, 1))
         count, clock = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        nu = full_state(params, 0)
+        nu = fresh_state(nu_slot, params)
         return ExactAdamWState(count, mu, nu, owed, history, clock, jnp.array(eps, dtype))
 
-    def update(updates: Tree, state: Any, params: Tree) -> tuple[Tree, ExactAdamWState]:
+    def update(updates: Updates, state: State, params: Params) -> tuple[Tree, ExactAdamWState]:
         if params is None:
             raise ValueError("exact_adamw reads the parameters: tx.update(grads, state, params).")
         rate, decay = (x(state.count) if callable(x) else x for x in (learning_rate, weight_decay))
@@ -121,14 +137,16 @@ def exact_adamw(
         )
         trees = [state.mu, state.nu, state.owed]
         updates, (mu, nu, owed) = step_tree(
-            Step(EXACT_ADAMW, hyper), updates, params, trees, Tail()
+            Step(EXACT_ADAMW, hyper), updates, params, trees, Epilogue()
         )
 
         decays = jnp.where(jnp.arange(2 * PERIOD)[:, None] < PERIOD, decay, 0)
-        run = Run.of_columns(state.history).then(Run.of_step(rate, decays, b1, b2, *corrections))
+        run = SkippedSteps.of_columns(state.history).then(
+            SkippedSteps.of_step(rate, decays, b1, b2, *corrections)
+        )
         history = jnp.concatenate(run, axis=1).astype(state.history.dtype)
         history = history.at[jnp.stack([clock, clock + PERIOD])].set(
-            jnp.array([Run()], history.dtype)
+            jnp.array([SkippedSteps()], history.dtype)
         )
         # A dense step has just moved every anchor of its leaf.
         owed = grads.unflatten(
@@ -138,10 +156,10 @@ def exact_adamw(
         own_eps = jnp.asarray(eps, state.eps.dtype)
         return updates, ExactAdamWState(count, mu, nu, owed, history, clock, own_eps)
 
-    return Last(*lazy(init, update))
+    return sparse_transformation(init, update, must_be_last=True)
 
 
-def catch_up(params: Tree, state: Any, rows: Tree = None) -> tuple[Tree, Any]:
+def catch_up(params: Params, state: State, rows: Tree = None) -> tuple[Params, State]:
     """Applies the steps that rows have missed under `exact_adamw`.
 
     Args:
@@ -159,7 +177,7 @@ def catch_up(params: Tree, state: Any, rows: Tree = None) -> tuple[Tree, Any]:
     >>> jaxsparse.catch_up(table, state, jnp.array([2]))[0].tolist()
     [1.0, 1.0, 0.75]
     """
-    structure: Any
+    structure: TreeDef
     nodes, structure = jax.tree.flatten(state, is_leaf=lambda x: isinstance(x, ExactAdamWState))
     places = [i for i, node in enumerate(nodes) if isinstance(node, ExactAdamWState)]
     if not places:
@@ -167,19 +185,21 @@ def catch_up(params: Tree, state: Any, rows: Tree = None) -> tuple[Tree, Any]:
             "This state holds no exact_adamw, and other optimizers leave no row behind. "
             "The order is catch_up(params, state, rows)."
         )
-    with _backend.within(params):
+    with _backend.use_mesh_of(params):
         for i in places:
             params, nodes[i] = _catch_up(params, nodes[i], rows)
     return params, structure.unflatten(nodes)
 
 
-def _catch_up(params: Tree, state: ExactAdamWState, rows: Tree) -> tuple[Tree, ExactAdamWState]:
-    structure: Any
+def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree, ExactAdamWState]:
+    structure: TreeDef
     pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_leaf)
     leaves = [leaf for _, leaf in pairs]
     mu, nu, owed = map(structure.flatten_up_to, (state.mu, state.nu, state.owed))
     wanted = [...] * len(leaves) if rows is None else _ids_by_leaf(rows, params)
-    step = Step(lag.CATCH_UP, {"eps": state.eps, **_timing(state.history, state.clock)})
+    step = Step(skipped_steps.CATCH_UP, {"eps": state.eps, **_timing(state.history, state.clock)})
+    changes: list[Array | SparseRows | None] = [None] * len(leaves)
+    jobs: dict[int, Job] = {}
     for i, ((path, leaf), ids) in enumerate(zip(pairs, wanted, strict=True)):
         if leaf is None or ids is None or isinstance(mu[i], optax.MaskedNode):
             continue
@@ -190,24 +210,27 @@ def _catch_up(params: Tree, state: ExactAdamWState, rows: Tree) -> tuple[Tree, E
                 f"The parameter {name} has shape {shape_of(param)}, but its state has shape "
                 f"{mu[i].shape}. Pass the parameters that this state belongs to."
             )
-        change: Any
         if ids is ... or not mu[i].shape:
-            change, tables = step(jnp.zeros_like(mu[i]), param, tables)
+            changes[i], (mu[i], nu[i], owed[i]) = step(jnp.zeros_like(mu[i]), param, tables)
         else:
-            entries, tables = _backend.step_rows(step, _entries(ids, mu[i], name), param, tables)
-            change = SparseRows._from_entries(entries, mu[i].shape)
-        leaves[i], (mu[i], nu[i], owed[i]) = add_update(leaf, change, None), tables
+            jobs[i] = Job(_entries(ids, mu[i], name), step, param, tables)
+    for i, result in zip(jobs, _backend.step(list(jobs.values())), strict=True):
+        changes[i], (mu[i], nu[i], owed[i]) = (
+            SparseRows._from_entries(result.update, mu[i].shape),
+            result.state,
+        )
+    leaves, _ = add_updates(leaves, changes)
     new = map(structure.unflatten, (mu, nu, owed))
     return structure.unflatten(leaves), state._replace(
         **dict(zip(("mu", "nu", "owed"), new, strict=True))
     )
 
 
-def _ids_by_leaf(rows: Tree, params: Tree) -> list[Any]:
+def _ids_by_leaf(rows: Tree, params: Params) -> list[Any]:
     def spread(part: Tree, own: Tree) -> list[Any]:
         if own is None or is_leaf(part) or jax.tree_util.all_leaves([part]):
             return [own] * len(jax.tree.leaves(part, is_leaf=is_leaf))
-        structure: Any
+        structure: TreeDef
         children, structure = jax.tree.flatten(part, is_leaf=lambda x: x is not part)
         return [
             x
@@ -243,13 +266,12 @@ def _entries(ids: Any, table: Array, name: str) -> Entries:
 
 def _sweep(records: Array, history: Array, clock: Array) -> Array:
     count = count_rows(records.shape[:-1])
-    start, size = lag.swept_rows(count, clock)
+    start, size = skipped_steps.swept_rows(count, clock)
     ids = jnp.minimum(start + jnp.arange(size, dtype=jnp.int32), count)
     entries = Entries(ids, jnp.zeros((size, 1), records.dtype), count, summed=True)
-    return _backend.step_rows(Step(lag.SWEEP, _timing(history, clock)), entries, None, (records,))[
-        1
-    ][0]
+    job = Job(entries, Step(skipped_steps.SWEEP, _timing(history, clock)), state=(records,))
+    return _backend.step([job])[0].state[0]
 
 
-def _timing(history: Array, clock: Array) -> dict[str, Any]:
+def _timing(history: Array, clock: Array) -> Hyper:
     return {"history": history, "clock": clock, "period": float(PERIOD)}

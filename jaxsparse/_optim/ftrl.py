@@ -1,16 +1,15 @@
 """Follow the regularised leader (FTRL-Proximal)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._backend import Rule, Step
-from .mechanism import Lazy, Tail, full_state, lazy, step_tree
-from .scaling import Rate
-from .trees import Tree
+from .._backend import Rule, Slot
+from .._types import Hyper, Tree
+from .scaling import Rate, alone
+from .transform import SparseTransformation, precondition
 
 
 def _ftrl(
@@ -28,7 +27,13 @@ def _ftrl(
     )
 
 
-_RULE = Rule("ftrl", _ftrl, reads_param=True)
+_RULE = Rule(
+    _ftrl,
+    slots=(Slot("linear"), Slot("sum_of_squares")),
+    hyper={"rate": 1, "l1": 1, "l2": 1, "beta": 1},
+    kernel="ftrl",
+    reads_param=True,
+)
 
 
 class FtrlState(NamedTuple):
@@ -44,7 +49,7 @@ def ftrl(
     l2: ArrayLike = 0.0,
     beta: ArrayLike = 0.0,
     initial_accumulator_value: ArrayLike = 0.1,
-) -> Lazy:
+) -> SparseTransformation:
     """FTRL-Proximal, whose L1 term sets weights to exactly zero.
 
         n' = n + g²        z += g − (√n' − √n)·w/η
@@ -52,6 +57,8 @@ def ftrl(
 
     Repeated rows are summed first, and untouched rows keep every bit. A step whose rate is 0 changes
     no weight and no accumulator. The update is a finished one, so put nothing after it in a chain.
+
+    McMahan et al., "Ad Click Prediction: a View from the Trenches", KDD 2013.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -66,15 +73,9 @@ def ftrl(
     [1.0, 0.0]
     """
 
-    def init(params: Tree) -> FtrlState:
-        sums = full_state(params, initial_accumulator_value)
-        return FtrlState(jnp.zeros((), jnp.int32), full_state(params, 0), sums)
+    def hyper(count: Array) -> Hyper:
+        rate = learning_rate(count) if callable(learning_rate) else learning_rate
+        return {"rate": rate, "l1": l1, "l2": l2, "beta": beta}
 
-    def update(updates: Tree, state: Any, params: Tree) -> tuple[Tree, FtrlState]:
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        step = Step(_RULE, {"rate": rate, "l1": l1, "l2": l2, "beta": beta})
-        trees = [state.linear, state.sum_of_squares]
-        updates, trees = step_tree(step, updates, params, trees, Tail())
-        return updates, FtrlState(jnp.asarray(optax.safe_increment(state.count)), *trees)
-
-    return lazy(init, update)
+    init = {"sum_of_squares": initial_accumulator_value}
+    return alone(precondition(_RULE, FtrlState, hyper, init=init))

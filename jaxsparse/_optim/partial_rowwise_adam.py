@@ -1,17 +1,17 @@
 """Adam with one second moment a row."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._backend import Rule, Step
-from .averages import Decay, mean_square
-from .mechanism import Core, Lazy, Tail, full_state, step_tree
+from .._backend import Rule, Slot
+from .._types import Hyper, Tree
+from .averages import EmaWeights, mean_square
 from .scaling import Rate, with_decay_and_rate
-from .trees import Tree
+from .transform import SparseTransformation, precondition
 
 
 def _partial_rowwise_adam(
@@ -19,8 +19,8 @@ def _partial_rowwise_adam(
     mu: Array,
     nu: Array,
     *,
-    b1: Decay,
-    b2: Decay,
+    b1: EmaWeights,
+    b2: EmaWeights,
     eps: Array,
     corrections: tuple[Array, Array],
 ) -> tuple[Array, Array, Array]:
@@ -29,7 +29,12 @@ def _partial_rowwise_adam(
     return mu / c1 / (jnp.sqrt(nu / c2) + eps), mu, nu
 
 
-_RULE = Rule("partial_rowwise_adam", _partial_rowwise_adam, per_row=(1,))
+_RULE = Rule(
+    _partial_rowwise_adam,
+    slots=(Slot("mu"), Slot("nu", per="row")),
+    hyper={"b1": 2, "b2": 2, "eps": 1, "corrections": 2},
+    kernel="partial_rowwise_adam",
+)
 
 
 class PartialRowwiseAdamState(NamedTuple):
@@ -45,7 +50,7 @@ def partial_rowwise_adam(
     eps: ArrayLike = 1e-8,
     *,
     weight_decay: Rate = 0.0,
-) -> Lazy:
+) -> SparseTransformation:
     """FBGEMM's partial row-wise Adam, with about half the state of `adam`.
 
         m = b1·m + (1 − b1)·g        v = b2·v + (1 − b2)·mean(g²)
@@ -54,21 +59,19 @@ def partial_rowwise_adam(
     The mean is over the last axis; in a vector every entry is a row. Repeated rows are summed
     first, and untouched rows keep every bit. The arguments are those of `adamw`.
 
+    It has no paper of its own: it is Adam (Kingma and Ba, ICLR 2015) with the state of
+    `rowwise_adagrad` for v.
+
     >>> state = jaxsparse.partial_rowwise_adam(0.1).init(jnp.zeros((1000, 64)))[0]
     >>> state.mu.shape, state.nu.shape
     ((1000, 64), (1000,))
     """
-    first, second = Decay.of(b1, "b1"), Decay.of(b2, "b2")
+    first, second = EmaWeights.of(b1, "b1"), EmaWeights.of(b2, "b2")
 
-    def init(params: Tree) -> PartialRowwiseAdamState:
-        nu = full_state(params, 0, per_row=True)
-        return PartialRowwiseAdamState(jnp.zeros((), jnp.int32), full_state(params, 0), nu)
+    def hyper(count: Array) -> Hyper:
+        this_step = optax.safe_increment(count)
+        corrections = first.correction(this_step), second.correction(this_step)
+        return {"b1": first, "b2": second, "eps": eps, "corrections": corrections}
 
-    def update(updates: Tree, state: Any, params: Tree, tail: Tail) -> tuple[Tree, Any]:
-        count = jnp.asarray(optax.safe_increment(state.count))
-        corrections = first.correction(count), second.correction(count)
-        step = Step(_RULE, {"b1": first, "b2": second, "eps": eps, "corrections": corrections})
-        updates, trees = step_tree(step, updates, params, [state.mu, state.nu], tail)
-        return updates, PartialRowwiseAdamState(count, *trees)
-
-    return with_decay_and_rate(Core(init, update), weight_decay, None, learning_rate)
+    preconditioner = precondition(_RULE, PartialRowwiseAdamState, hyper)
+    return with_decay_and_rate(preconditioner, weight_decay, None, learning_rate)

@@ -1,16 +1,16 @@
 """Adagrad with one accumulator a row."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._backend import Rule, Step
+from .._backend import Rule, Slot
+from .._types import Tree
 from .averages import mean_square
-from .mechanism import Core, Lazy, Tail, full_state, step_tree
 from .scaling import Rate, with_rate
-from .trees import Tree
+from .transform import SparseTransformation, precondition
 
 
 def _rowwise_adagrad(grad: Array, total: Array, *, eps: Array) -> tuple[Array, Array]:
@@ -19,7 +19,12 @@ def _rowwise_adagrad(grad: Array, total: Array, *, eps: Array) -> tuple[Array, A
     return jnp.where(root == 0, 0, 1 / root) * grad, total
 
 
-ROWWISE_ADAGRAD = Rule("rowwise_adagrad", _rowwise_adagrad, per_row=(0,))
+ROWWISE_ADAGRAD = Rule(
+    _rowwise_adagrad,
+    slots=(Slot("sum_of_squares", per="row"),),
+    hyper={"eps": 1},
+    kernel="rowwise_adagrad",
+)
 
 
 class RowwiseAdagradState(NamedTuple):
@@ -28,13 +33,16 @@ class RowwiseAdagradState(NamedTuple):
 
 def rowwise_adagrad(
     learning_rate: Rate, *, initial_accumulator_value: ArrayLike = 0.0, eps: ArrayLike = 1e-8
-) -> Lazy:
+) -> SparseTransformation:
     """FBGEMM's row-wise Adagrad, whose state is one number a row.
 
         a += mean(g²)        update = −η · g / (√a + eps)
 
     The mean is over the last axis; in a vector every entry is a row. Repeated rows are summed
     first, and untouched rows keep every bit.
+
+    Mudigere et al., "Software-Hardware Co-design for Fast and Scalable Training of Deep Learning
+    Recommendation Models", ISCA 2022.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -44,13 +52,6 @@ def rowwise_adagrad(
     >>> jaxsparse.rowwise_adagrad(0.1).init(jnp.zeros((1000, 64)))[0].sum_of_squares.shape
     (1000,)
     """
-    step = Step(ROWWISE_ADAGRAD, {"eps": eps})
-
-    def init(params: Tree) -> RowwiseAdagradState:
-        return RowwiseAdagradState(full_state(params, initial_accumulator_value, per_row=True))
-
-    def update(updates: Tree, state: Any, params: Tree, tail: Tail) -> tuple[Tree, Any]:
-        updates, trees = step_tree(step, updates, params, [state.sum_of_squares], tail)
-        return updates, RowwiseAdagradState(*trees)
-
-    return with_rate(Core(init, update), learning_rate)
+    init = {"sum_of_squares": initial_accumulator_value}
+    preconditioner = precondition(ROWWISE_ADAGRAD, RowwiseAdagradState, {"eps": eps}, init=init)
+    return with_rate(preconditioner, learning_rate)

@@ -1,30 +1,28 @@
 """Gradient descent, with or without momentum."""
 
-from typing import Any
-
 import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from .._backend import Rule, Step
-from .averages import Decay
-from .mechanism import Core, Lazy, Tail, as_state, full_state, step_tree
+from .._backend import Rule, Slot
+from .averages import EmaWeights
 from .scaling import PLAIN, Rate, with_rate
-from .trees import Tree
+from .transform import SparseTransformation, precondition
 
 
-def _momentum(grad: Array, trace: Array, *, decay: Decay) -> tuple[Array, Array]:
-    trace = decay.blend(trace, grad)
+def _momentum(grad: Array, trace: Array, *, momentum: EmaWeights) -> tuple[Array, Array]:
+    trace = momentum.blend(trace, grad)
     return trace, trace
 
 
-def _nesterov_momentum(grad: Array, trace: Array, *, decay: Decay) -> tuple[Array, Array]:
-    trace = decay.blend(trace, grad)
-    return grad + decay.keep * trace, trace
+def _nesterov_momentum(grad: Array, trace: Array, *, momentum: EmaWeights) -> tuple[Array, Array]:
+    trace = momentum.blend(trace, grad)
+    return grad + momentum.decay * trace, trace
 
 
-MOMENTUM = Rule("momentum", _momentum)
-NESTEROV_MOMENTUM = Rule("nesterov_momentum", _nesterov_momentum)
+_SLOTS = (Slot("trace"),)
+MOMENTUM = Rule(_momentum, _SLOTS, {"momentum": 2}, kernel="momentum")
+NESTEROV_MOMENTUM = Rule(_nesterov_momentum, _SLOTS, {"momentum": 2}, kernel="nesterov_momentum")
 
 
 def sgd(
@@ -32,12 +30,14 @@ def sgd(
     momentum: ArrayLike | None = None,
     nesterov: bool = False,
     accumulator_dtype: DTypeLike | None = None,
-) -> Lazy:
+) -> SparseTransformation:
     """Gradient descent on touched rows, with the arguments and state of `optax.sgd`.
 
         t = momentum·t + g        update = −η · t
 
     Repeated rows are summed first. Momentum acts on a row only in the steps that touch it.
+
+    Sutskever et al., "On the importance of initialization and momentum in deep learning", ICML 2013.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -52,14 +52,6 @@ def sgd(
     """
     if momentum is None:
         return with_rate(PLAIN, learning_rate)
-    step = Step(NESTEROV_MOMENTUM if nesterov else MOMENTUM, {"decay": Decay(momentum, 1.0)})
-
-    def init(params: Tree) -> optax.TraceState:
-        return optax.TraceState(full_state(params, 0, accumulator_dtype))
-
-    def update(updates: Tree, state: Any, params: Tree, tail: Tail) -> tuple[Tree, Any]:
-        trace = as_state(state.trace, accumulator_dtype)
-        updates, trees = step_tree(step, updates, params, [trace], tail)
-        return updates, optax.TraceState(*trees)
-
-    return with_rate(Core(init, update), learning_rate)
+    rule = NESTEROV_MOMENTUM if nesterov else MOMENTUM
+    hyper, dtypes = {"momentum": EmaWeights(momentum, 1.0)}, {"trace": accumulator_dtype}
+    return with_rate(precondition(rule, optax.TraceState, hyper, dtypes=dtypes), learning_rate)

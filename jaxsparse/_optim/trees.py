@@ -9,17 +9,16 @@ from jax.experimental.sparse import BCOO
 
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import is_bcoo, stored, with_data
-
-Tree = Any
+from .._types import Tree, TreeDef
 
 _WRAP = "If it is an (indices, values) pair, wrap it: jaxsparse.SparseRows(indices, values, shape)."
 
 
-def is_leaf(x: Any) -> bool:
+def is_leaf(x: object) -> bool:
     return x is None or isinstance(x, SparseRows | BCOO)
 
 
-def map_params(f: Callable[[Any], Any], params: Tree) -> Tree:
+def map_params(f: Callable[[jax.Array], Tree], params: Tree) -> Tree:
     """`jax.tree.map`, in which a BCOO stands for its stored values."""
     return jax.tree.map(lambda p: f(stored(p)), params, is_leaf=is_bcoo)
 
@@ -28,7 +27,7 @@ class Gradients:
     """The leaves of a tree of gradients or updates. A leaf that has none is `None`."""
 
     def __init__(self, tree: Tree) -> None:
-        self._structure: Any
+        self._structure: TreeDef
         pairs, self._structure = jax.tree.flatten_with_path(tree, is_leaf=is_leaf)
         self._paths = [path for path, _ in pairs]
         self._given = [leaf for _, leaf in pairs]
@@ -113,9 +112,9 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
     return tuple(leaf.shape) if hasattr(leaf, "shape") else ()
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path) or "the root"
 
 
-def _is_float0(leaf: Any) -> bool:
+def _is_float0(leaf: object) -> bool:
     return getattr(leaf, "dtype", None) == jax.dtypes.float0

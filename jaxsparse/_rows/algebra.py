@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from .. import _backend
 from .._backend import Entries
+from .._backend.entries import concatenate
 from .indices import unravel
 
 if TYPE_CHECKING:
@@ -42,10 +43,8 @@ def values_at(operand: Any, like: SparseRows) -> Any:
 def add(x: SparseRows, y: SparseRows) -> SparseRows:
     _check_same_shape(x, y)
     sparse_ndim = max(x._sparse_ndim, y._sparse_ndim)
-    parts = [x._unfinished(sparse_ndim), y._unfinished(sparse_ndim)]
-    ids = jnp.concatenate([part.ids for part in parts])
-    values = jnp.concatenate([_backend.widened(part.values) for part in parts])
-    return x._from_entries(Entries(ids, values, parts[0].table_rows, summed=False), x.shape)
+    parts = [x._cheapest_entries(sparse_ndim), y._cheapest_entries(sparse_ndim)]
+    return x._from_entries(concatenate(parts), x.shape)
 
 
 def multiply(x: SparseRows, y: SparseRows) -> SparseRows:
@@ -70,7 +69,7 @@ def add_to_dense(dense: ArrayLike, x: SparseRows) -> Array:
         )
     if not jnp.issubdtype(dense.dtype, jnp.inexact):
         raise TypeError(f"dense + x keeps the dense dtype, here {dense.dtype}. Cast it to a float.")
-    return _backend.add_rows(dense, x._unfinished())
+    return _backend.add_rows(dense, x._cheapest_entries())
 
 
 def matmul(x: SparseRows, dense: ArrayLike) -> Array:
@@ -110,7 +109,7 @@ def refuse_dense_result(sign: str, operand: Any) -> NoReturn:
 def _find(x: SparseRows, rows: Array, sparse_ndim: int) -> tuple[Array, Array]:
     """The values of `x` at `rows`, which count `sparse_ndim` dimensions, and which it lists."""
     if sparse_ndim != x._sparse_ndim:
-        x = x._from_entries(x._unfinished(sparse_ndim), x.shape)
+        x = x._from_entries(x._cheapest_entries(sparse_ndim), x.shape)
     entries = x._entries()
     if entries.slots == 0:
         zeros = jnp.zeros((len(rows), *entries.values.shape[1:]), x.dtype)

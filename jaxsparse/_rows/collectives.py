@@ -1,18 +1,18 @@
 """Sums across devices, for trees that hold SparseRows."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._backend import Entries
+from .._types import Tree
 from .bcoo import is_bcoo, with_data
 from .sparse_rows import SparseRows, is_sparse
 
 
-def psum(tree: Any, axis_name: Hashable) -> Any:
+def psum(tree: Tree, axis_name: Hashable) -> Tree:
     """`jax.lax.psum`, in which `SparseRows` exchange only their listed rows.
 
     The result touches every row that any device touches, and has the same bits on each. Inside a
@@ -24,7 +24,7 @@ def psum(tree: Any, axis_name: Hashable) -> Any:
     [1.0, 0.0, 2.0]
     """
 
-    def total(x: Any) -> Any:
+    def total(x: Tree) -> Tree:
         if is_bcoo(x):
             return with_data(x, lax.psum(x.data, axis_name))
         if not is_sparse(x):
@@ -36,7 +36,7 @@ def psum(tree: Any, axis_name: Hashable) -> Any:
     return jax.tree.map(total, tree, is_leaf=_is_matrix)
 
 
-def pmean(tree: Any, axis_name: Hashable) -> Any:
+def pmean(tree: Tree, axis_name: Hashable) -> Tree:
     """`psum`, divided by the number of devices.
 
     >>> def mean(row):
@@ -46,13 +46,13 @@ def pmean(tree: Any, axis_name: Hashable) -> Any:
     """
     count = lax.psum(1, axis_name)
 
-    def mean(x: Any) -> Any:
+    def mean(x: Tree) -> Tree:
         return with_data(x, x.data / count) if is_bcoo(x) else x / count
 
     return jax.tree.map(mean, psum(tree, axis_name), is_leaf=_is_matrix)
 
 
-def gathered(x: Array, axis_name: Any) -> Array:
+def gathered(x: Array, axis_name: Hashable) -> Array:
     """Every device's `x`, end to end, typed as the same on all of them."""
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     if x.size == 0:
@@ -63,5 +63,5 @@ def gathered(x: Array, axis_name: Any) -> Array:
     return x
 
 
-def _is_matrix(x: Any) -> bool:
+def _is_matrix(x: object) -> bool:
     return is_sparse(x) or is_bcoo(x)

@@ -1,10 +1,16 @@
 """Row numbers in a dtype of their own, on which arithmetic raises.
 
-Stock optax and `jax.tree.map` treat every leaf as a gradient. JAX lets a library define one kind of
-opaque dtype, that of a random key, and prints its tag in the error, so the tag carries the fix.
+Stock optax and `jax.tree.map` treat every leaf as a gradient: they would scale plain integer indices
+by the learning rate, and train the wrong rows without a word. Hiding the indices in the treedef would
+break jit and collectives. So they stay a leaf, but of a dtype that can be moved and not computed on.
+
+JAX lets a library define one kind of opaque dtype, that of a random key. No key is ever drawn from
+this one. JAX prints the dtype's tag in its error, so the tag carries the fix.
+
+Pickled leaves hold `_refuse` by its path and `ADVICE` by its text, so neither may change.
 """
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +23,7 @@ ADVICE = (
 )
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(*_: object) -> NoReturn:
     raise TypeError(ADVICE)
 
 
@@ -42,5 +48,6 @@ def unseal(sealed: Array, table_rows: int) -> Array:
     return table_rows - jax.random.key_data(sealed)[..., 0].astype(jnp.int32)
 
 
-def is_sealed(leaf: Any) -> bool:
+def is_sealed(leaf: object) -> bool:
+    """By the tag, since an unpickled dtype does not compare equal to ours."""
     return ADVICE in str(getattr(leaf, "dtype", ""))

@@ -10,9 +10,9 @@ from .indices import count_rows
 
 def regroup(entries: Entries, shape: tuple[int, ...], sparse_ndim: int) -> Entries:
     """With fewer sparse dimensions, each entry touches the whole of the larger row around it."""
-    ids, values = entries.ids, entries.values
-    if values.ndim - 1 == len(shape) - sparse_ndim:
+    if len(entries.row_shape) == len(shape) - sparse_ndim:
         return entries
+    ids, values = entries.ids, entries.expanded().values
     count, row_shape = count_rows(shape[:sparse_ndim]), shape[sparse_ndim:]
     real = (ids >= 0) & (ids < entries.table_rows)
     if values.ndim - 1 > len(row_shape):

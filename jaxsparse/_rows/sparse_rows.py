@@ -14,7 +14,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from .. import _backend
-from .._backend import Entries
+from .._backend import Entries, Job, Result
+from .._compat import is_traced
 from . import algebra, bcoo, guard
 from .indices import as_integers, count_rows, ravel, unravel
 from .regroup import regroup
@@ -52,15 +53,26 @@ class SparseRows(metaclass=_Advising):
     [[2.0, 2.0], [0.0, 0.0], [4.0, 4.0]]
     """
 
-    __slots__ = ("_leaves", "_shape", "_slots", "_source", "_sparse_ndim", "_summed")
+    __slots__ = (
+        "_coalesced",
+        "_leaves",
+        "_origin",
+        "_shape",
+        "_slots",
+        "_sparse_ndim",
+        "_uncoalesced",
+    )
     __array_ufunc__ = None  # Makes NumPy defer to the reflected operators.
 
-    # `_leaves` is what the pytree holds. The next two are shortcuts that do not survive flattening.
-    # `_source` is the same array, maybe unsummed and with anything in its padding: a step that reads
-    # it sums as it goes, and under jit the passes that made `_summed` are then dead code.
+    # `_leaves` is what the pytree holds. The next three are shortcuts that do not survive flattening,
+    # so nothing that leaves a trace is deferred. `_uncoalesced` is the same array as it was given:
+    # maybe unsummed or factored, and with anything in its padding. A step that reads it sums as it
+    # goes, and under jit the passes that made `_coalesced` are then dead code. `_origin` is the job
+    # whose update this is, for `apply_gradients`. Outside a trace those two would only hold memory.
     _leaves: tuple[Any, Any]
-    _summed: Entries | None
-    _source: Entries | None
+    _coalesced: Entries | None
+    _uncoalesced: Entries | None
+    _origin: tuple[Job, Result] | None
     _shape: tuple[int, ...]
     _sparse_ndim: int
     _slots: int
@@ -76,21 +88,29 @@ class SparseRows(metaclass=_Advising):
         ids = ravel(indices.reshape(len(indices), sparse_ndim), shape[:sparse_ndim])
         self._fill(Entries(ids, values, count, summed=False), shape)
 
-    def _fill(self, source: Entries, shape: tuple[int, ...]) -> None:
-        if source.summed:
-            summed = Entries(source.ids, source.cleared(), source.table_rows, summed=True)
+    def _fill(self, given: Entries, shape: tuple[int, ...]) -> None:
+        if given.summed:
+            summed = Entries(given.ids, given.cleared(), given.table_rows, summed=True)
         else:
-            summed = _backend.sum_duplicates(source)
+            summed = _backend.coalesce(given)
         self._leaves = (guard.seal(summed.ids, summed.table_rows), summed.values)
-        self._summed = summed
-        self._source = source if isinstance(summed.values, jax.core.Tracer) else None
+        self._coalesced = summed
+        self._uncoalesced = given if is_traced(summed.values) else None
+        self._origin = None
         self._shape, self._slots = shape, summed.slots
-        self._sparse_ndim = len(shape) - source.values.ndim + 1
+        self._sparse_ndim = len(shape) - given.values.ndim + 1
 
     @classmethod
     def _from_entries(cls, entries: Entries, shape: tuple[int, ...]) -> SparseRows:
         new = object.__new__(cls)
         new._fill(entries, shape)
+        return new
+
+    @classmethod
+    def _from_step(cls, job: Job, result: Result, shape: tuple[int, ...]) -> SparseRows:
+        new = cls._from_entries(result.update, shape)
+        if new._uncoalesced and not job.grad.is_empty:
+            new._origin = job, result
         return new
 
     def _with_values(self, values: Array) -> SparseRows:
@@ -99,8 +119,8 @@ class SparseRows(metaclass=_Advising):
 
     def _entries(self) -> Entries:
         """Summed entries whose padding holds zeros."""
-        if self._summed is not None:
-            return self._summed
+        if self._coalesced is not None:
+            return self._coalesced
         # Code that skips the indices may have mapped the values, and their padding with them.
         entries = self._unsealed()
         return Entries(entries.ids, entries.cleared(), entries.table_rows, summed=True)
@@ -121,11 +141,11 @@ class SparseRows(metaclass=_Advising):
         # Concatenating leaves, as all_gather does, brings duplicates back and changes their length.
         intact = len(sealed) == self._slots
         entries = Entries(guard.unseal(sealed, count), jnp.asarray(values), count, intact)
-        return entries if intact else _backend.sum_duplicates(entries)
+        return entries if intact else _backend.coalesce(entries)
 
-    def _unfinished(self, sparse_ndim: int | None = None) -> Entries:
-        """The cheapest entries for the back end, with that many sparse dimensions."""
-        entries = self._source or self._summed or self._unsealed()
+    def _cheapest_entries(self, sparse_ndim: int | None = None) -> Entries:
+        """Entries that may be unsummed and factored, with that many sparse dimensions."""
+        entries = self._uncoalesced or self._coalesced or self._unsealed()
         return entries if sparse_ndim is None else regroup(entries, self._shape, sparse_ndim)
 
     @property
@@ -254,7 +274,8 @@ class SparseRows(metaclass=_Advising):
     def tree_unflatten(cls, static: Any, leaves: Any) -> SparseRows:
         new = object.__new__(cls)
         new._shape, new._sparse_ndim, new._slots = static
-        new._leaves, new._summed, new._source = tuple(leaves), None, None
+        new._leaves, new._coalesced, new._uncoalesced = tuple(leaves), None, None
+        new._origin = None
         return new
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaxsparse
 from jaxsparse import SparseRows
 from jaxsparse._backend.kernels import library
-from jaxsparse._backend.kernels._protocol import INSTRUCTION_SETS
+from jaxsparse._backend.kernels.abi import INSTRUCTION_SETS
 from tests.helpers import assert_close, assert_same_bits, normal
 
 pytestmark = pytest.mark.usefixtures("native")

@@ -3,23 +3,23 @@
 from jax.extend.core import JaxprEqn
 
 from ..._rows.collectives import gathered
-from ..forms import Form, Piece, Value, blocked, each
-from ..interpreter import form_rule
+from ..interpreter import sparsity_rule
+from ..sparsity import Scatter, Sparsity, Value, blocked, each
 
 
-@form_rule("sharding_constraint", "reshard", "mesh_cast", "pvary")
-def _placement(_: JaxprEqn, x: Value) -> Form:
-    return x.form
+@sparsity_rule("sharding_constraint", "reshard", "mesh_cast", "pvary")
+def _placement(_: JaxprEqn, x: Value) -> Sparsity:
+    return x.sparsity
 
 
-@form_rule("psum", "psum_invariant")
-def _psum(eqn: JaxprEqn, *operands: Value) -> list[Form]:
+@sparsity_rule("psum", "psum_invariant")
+def _psum(eqn: JaxprEqn, *operands: Value) -> list[Sparsity]:
     """Inside shard_map, the transpose of using a replicated table on every device."""
     axes = eqn.params["axes"]
     if eqn.params.get("axis_index_groups") or any(isinstance(axis, int) for axis in axes):
-        return [blocked(eqn, [x.form]) for x in operands]
+        return [blocked(eqn, [x.sparsity]) for x in operands]
 
-    def from_all(piece: Piece) -> Piece:
-        return piece.having(gathered(piece.indices, axes), gathered(piece.values, axes))
+    def from_all(scatter: Scatter) -> Scatter:
+        return scatter.having(gathered(scatter.indices, axes), gathered(scatter.values, axes))
 
-    return [each(eqn, x.form, from_all) for x in operands]
+    return [each(eqn, x.sparsity, from_all) for x in operands]

@@ -1,4 +1,4 @@
-"""Where pieces come from: the transposes of gathers, dynamic slices and static slices."""
+"""Where scatters come from: the transposes of gathers, dynamic slices and static slices."""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +11,24 @@ from jax.extend.core import JaxprEqn, Literal
 
 from ..._backend import MAX_ROWS, replicated
 from ..._jaxprs import shape_of
-from ..forms import Dense, Form, Piece, Sum, Value, add, blocked, each, indices_under, is_zero
-from ..interpreter import form_rule
+from ..interpreter import sparsity_rule
+from ..sparsity import (
+    Dense,
+    Scatter,
+    ScatterSum,
+    Sparsity,
+    Value,
+    add,
+    blocked,
+    each,
+    indices_under,
+    is_zero,
+)
 from .layout import place
 
 
-@form_rule("scatter-add")
-def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) -> Form:
+@sparsity_rule("scatter-add")
+def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) -> Sparsity:
     numbers, shape = eqn.params["dimension_numbers"], shape_of(eqn.outvars[0])
     batch_shape = shape_of(eqn.invars[1])[:-1]
     count = math.prod(batch_shape)
@@ -40,29 +51,29 @@ def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) 
     ):
         starts[axis] = lax.broadcasted_iota(jnp.int32, batch_shape, source).reshape(count)
     clip = eqn.params["mode"] == lax.GatherScatterMode.CLIP
-    return add(eqn, operand.form, _blocks(eqn, blocks, starts, clip=clip))
+    return add(eqn, operand.sparsity, _blocks(eqn, blocks, starts, clip=clip))
 
 
-@form_rule("scatter")
-def _scatter(eqn: JaxprEqn, operand: Value, *rest: Value) -> Form:
+@sparsity_rule("scatter")
+def _scatter(eqn: JaxprEqn, operand: Value, *rest: Value) -> Sparsity:
     """What vmap makes of a dynamic slice's transpose."""
-    if is_zero(operand.form) and eqn.params["unique_indices"]:
+    if is_zero(operand.sparsity) and eqn.params["unique_indices"]:
         return _scatter_add(eqn, operand, *rest)
-    return blocked(eqn, [operand.form])
+    return blocked(eqn, [operand.sparsity])
 
 
-@form_rule("dynamic_update_slice")
-def _dynamic_update_slice(eqn: JaxprEqn, operand: Value, update: Value, *starts: Value) -> Form:
+@sparsity_rule("dynamic_update_slice")
+def _dynamic_update_slice(eqn: JaxprEqn, operand: Value, update: Value, *starts: Value) -> Sparsity:
     shape, window = shape_of(eqn.outvars[0]), shape_of(eqn.invars[1])
-    if not is_zero(operand.form):
-        return blocked(eqn, [operand.form])
-    if len(shape) > 2 and isinstance(update.form, Sum) and update.form.looked_up:
+    if not is_zero(operand.sparsity):
+        return blocked(eqn, [operand.sparsity])
+    if len(shape) > 2 and isinstance(update.sparsity, ScatterSum) and update.sparsity.looked_up:
         # As in tables[feature][ids]: the slice is itself a table.
         corner = [
             _within(x.array, size - part, clip=True)
             for x, size, part in zip(starts, shape, window, strict=True)
         ]
-        return each(eqn, update.form, lambda piece: place(piece, window, shape, corner))
+        return each(eqn, update.sparsity, lambda scatter: place(scatter, window, shape, corner))
     corners = {axis: jnp.reshape(x.array, 1) for axis, x in enumerate(starts)}
     static = all(isinstance(atom, Literal) for atom in eqn.invars[2:])
     return _blocks(
@@ -70,32 +81,38 @@ def _dynamic_update_slice(eqn: JaxprEqn, operand: Value, update: Value, *starts:
     )
 
 
-@form_rule("pad")
-def _pad(eqn: JaxprEqn, operand: Value, filler: Value) -> Form:
+@sparsity_rule("pad")
+def _pad(eqn: JaxprEqn, operand: Value, filler: Value) -> Sparsity:
     shape, window = shape_of(eqn.outvars[0]), shape_of(eqn.invars[0])
     config = eqn.params["padding_config"]
-    if not shape or not is_zero(filler.form) or any(min(low, high) < 0 for low, high, _ in config):
-        return blocked(eqn, [operand.form])
-    form = operand.form
-    if isinstance(form, Dense):
+    if (
+        not shape
+        or not is_zero(filler.sparsity)
+        or any(min(low, high) < 0 for low, high, _ in config)
+    ):
+        return blocked(eqn, [operand.sparsity])
+    sparsity = operand.sparsity
+    if isinstance(sparsity, Dense):
         k = 1 + max((a for a in range(len(shape) - 1) if window[a] == 1 < shape[a]), default=0)
         if 2 * math.prod(window[:k]) > math.prod(shape[:k]):
-            return blocked(eqn, [form])  # A slice of most rows is a dense use.
+            return blocked(eqn, [sparsity])  # A slice of most rows is a dense use.
         rows = jnp.arange(window[0], dtype=jnp.int32)[:, None]
-        form = Sum((Piece(rows, jnp.asarray(replicated(operand.array)), looked_up=False).finer(k),))
+        sparsity = ScatterSum(
+            (Scatter(rows, jnp.asarray(replicated(operand.array)), looked_up=False).finer(k),)
+        )
     corner, strides = [int(low) for low, _, _ in config], [int(gap) + 1 for _, _, gap in config]
-    return each(eqn, form, lambda piece: place(piece, window, shape, corner, strides))
+    return each(eqn, sparsity, lambda scatter: place(scatter, window, shape, corner, strides))
 
 
 def _blocks(
     eqn: JaxprEqn, blocks: Array, starts: dict[int, Array], *, clip: bool, looked_up: bool = True
-) -> Form:
+) -> Sparsity:
     """Blocks `[n, *window]` at `starts`. One that does not fit is moved inside, or else dropped."""
     shape, (count, *window) = shape_of(eqn.outvars[0]), blocks.shape
     if blocks.size == 0:
         k = 1 if shape else 0
-        empty = Piece(jnp.zeros((0, k), jnp.int32), jnp.zeros((0, *shape[k:]), blocks.dtype))
-        return Sum((empty,)) if shape else Dense(eqn)
+        empty = Scatter(jnp.zeros((0, k), jnp.int32), jnp.zeros((0, *shape[k:]), blocks.dtype))
+        return ScatterSum((empty,)) if shape else Dense(eqn)
     k = _sparse_ndim(shape, window, sorted(starts))
     if k == 0:
         return Dense(eqn)
@@ -111,7 +128,7 @@ def _blocks(
             blocks, *[zeros] * k, *corner[k:]
         )
     indices = indices_under(jnp.stack(corner[:k], axis=1), window[:k], fits)
-    return Sum((Piece(indices, blocks.reshape(len(indices), *shape[k:]), looked_up),))
+    return ScatterSum((Scatter(indices, blocks.reshape(len(indices), *shape[k:]), looked_up),))
 
 
 def _sparse_ndim(shape: Sequence[int], window: Sequence[int], indexed: Sequence[int]) -> int:

@@ -9,7 +9,8 @@ from typing import Literal
 
 import jax
 
-from ._protocol import HANDLER, VERSION
+from ..rule import RULES_WITH_KERNELS, Rule
+from .abi import HANDLERS, VERSION, mismatches
 
 _CHOICE = "JAXSPARSE_CPU_BACKEND"
 _REBUILD = "Install GCC or Clang, then reinstall jaxsparse with pip's --no-cache-dir"
@@ -31,6 +32,7 @@ def cpu_backend() -> Literal["native", "xla"]:
         return "xla"
     problem = _register()
     if problem is None:
+        _check_rules(len(RULES_WITH_KERNELS))
         return "native"
     if choice == "native":
         raise RuntimeError(f"{_CHOICE} is 'native', but {problem}. {_REBUILD}, or unset it.")
@@ -52,13 +54,41 @@ def library() -> ctypes.CDLL:
 
 
 @functools.cache
+def kernel_number(rule: Rule) -> int:
+    return list(_signatures()).index(str(rule.kernel))
+
+
+@functools.cache
+def _signatures() -> dict[str, str]:
+    """The library's kernels, in its order."""
+    found: dict[str, str] = {}
+    name, text = ctypes.c_char_p(), ctypes.c_char_p()
+    describe = library().jaxsparse_kernel
+    describe.restype = ctypes.c_bool
+    while describe(ctypes.c_int64(len(found)), ctypes.byref(name), ctypes.byref(text)):
+        found[ctypes.string_at(name).decode()] = ctypes.string_at(text).decode()
+    return found
+
+
+@functools.cache
+def _check_rules(count: int) -> None:
+    """Cached by the number of rules, so that one which is declared later is checked too."""
+    if found := mismatches(RULES_WITH_KERNELS[:count], _signatures()):
+        raise RuntimeError(
+            f"The CPU kernels do not match their rules: {'; '.join(found)}. If the C++ has changed "
+            "since jaxsparse was installed, reinstall it."
+        )
+
+
+@functools.cache
 def _register() -> str | None:
-    """Registers the handler, or says why it cannot."""
+    """Registers the handlers, or says why it cannot."""
     try:
         # A handler that is refused before the back end has started would take JAX down with it.
         jax.local_devices(backend="cpu")
-        capsule = jax.ffi.pycapsule(getattr(library(), HANDLER))
-        jax.ffi.register_ffi_target(HANDLER, capsule, platform="cpu")
+        for name in HANDLERS:
+            capsule = jax.ffi.pycapsule(getattr(library(), name))
+            jax.ffi.register_ffi_target(name, capsule, platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         return f"the CPU kernels are unavailable: {error}"
     return None

@@ -1,0 +1,79 @@
+"""Making a table's write wait for every read of it.
+
+XLA updates a donated table in place only if each read provably comes before the write, and only a
+data dependence is proof. Usually the gradient is one. But a loss that is linear in the rows, or an
+auxiliary output, reads rows that the gradient does not need, and XLA then copies the whole table.
+
+Depending on the loss is not enough, since XLA repeats a cheap read inside each of its consumers.
+Everything that leaves `value_and_grad` has to be stored before the gradient's ids exist.
+"""
+
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._compat import varying_axes
+from .._types import Tree
+
+_Operands = tuple[Array, list[Array]]
+
+
+def order_reads_before_writes(sampled: Tree, rest: Tree) -> tuple[Array, tuple[Tree, Tree]]:
+    """Returns `(token, (sampled, rest))`, where `token` is a `False` that depends on every array.
+
+    Mixing `token` into the gradient's ids is the proof that XLA needs. It is computed from one
+    element of each array in `sampled`, so that it is no constant unless they all are.
+    """
+    leaves, structure = jax.tree.flatten((sampled, rest))
+    places = [i for i, x in enumerate(leaves) if _is_number(x)]
+    samples = [
+        lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(())
+        for x in map(jnp.asarray, filter(_is_number, jax.tree.leaves(sampled)))
+        if x.size and not any(jax.typeof(x).sharding.spec)  # An explicit shard cannot be sliced.
+    ]
+    token, arrays = _order(samples, [leaves[i] for i in places])
+    for i, x in zip(places, arrays, strict=True):
+        leaves[i] = x
+    return token, jax.tree.unflatten(structure, leaves)
+
+
+def _is_number(x: Array) -> bool:
+    return any(jnp.issubdtype(jax.typeof(x).dtype, kind) for kind in (jnp.number, jnp.bool_))
+
+
+@jax.custom_jvp
+def _order(samples: list[Array], arrays: list[Array]) -> _Operands:
+    floats = (jnp.real(x).astype(jnp.float32) for x in samples)
+    token = functools.reduce(operator.or_, ((x < 0) & (x > 1) for x in floats), jnp.bool_(False))
+    # Inside shard_map, the token must not make a gradient that is the same everywhere vary.
+    common = frozenset.intersection(*map(varying_axes, arrays))
+    if extra := varying_axes(token) - common:
+        token = lax.psum(token.astype(jnp.int32), tuple(sorted(extra))) > 0
+    return lax.platform_dependent((token, arrays), cpu=_empty_loop, default=_barrier)
+
+
+@_order.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple:
+    return _order(*primals), (np.zeros((), jax.dtypes.float0), tangents[1])
+
+
+def _barrier(operands: _Operands) -> _Operands:
+    # Inside shard_map, a barrier types all its operands as varying wherever one of them does.
+    alike = len(set(map(varying_axes, jax.tree.leaves(operands)))) == 1
+    return lax.optimization_barrier(operands) if alike else operands
+
+
+def _empty_loop(operands: _Operands) -> _Operands:
+    """A loop that never runs.
+
+    On the CPU, XLA drops barriers before it fuses. It cannot drop a loop that changes its carry.
+    """
+
+    def flip(x: Array) -> Array:
+        return -x if jnp.issubdtype(x.dtype, jnp.inexact) else ~x
+
+    return lax.while_loop(lambda carry: carry[0], lambda carry: jax.tree.map(flip, carry), operands)

@@ -1,0 +1,75 @@
+"""The numbers and names that Python and the C++ in csrc/ agree on."""
+
+import typing
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from ..job import Job, Output
+from ..rule import Rule, Slot, Step
+
+VERSION = 3  # As in library.cc.
+STEP, SUM_BAGS, DOT_ROWS = HANDLERS = "jaxsparse_step", "jaxsparse_sum_bags", "jaxsparse_dot_rows"
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+
+# As in job.h.
+OUTPUTS = typing.get_args(Output)
+MAX_STATES, MAX_SCALARS = 3, 16
+_SUMMED, _NEGATE, _L2, _DECAY, _STOCHASTIC = 1, 2, 4, 8, 16
+
+
+def flags_of(job: Job) -> int:
+    step = job.step
+    return (
+        job.grad.summed * _SUMMED
+        | step.negate * _NEGATE
+        | (step.l2 is not None) * _L2
+        | (step.decay is not None) * _DECAY
+        | (job.seed is not None) * _STOCHASTIC
+    )
+
+
+def scalars_of(step: Step) -> list[ArrayLike]:
+    """The numbers of job.h's Scalars, in order."""
+    scalars = [
+        1.0 if step.scale is None else step.scale,
+        0.0 if step.decay is None else step.decay,
+        0.0 if step.l2 is None else step.l2,
+    ]
+    for name, size in step.rule.hyper.items():
+        if size is not None:
+            value = step.hyper[name]
+            numbers = value if isinstance(value, tuple) else (value,)
+            if len(numbers) != size:
+                raise ValueError(f"The rule declares {size} numbers for {name}, but got {value}.")
+            scalars += numbers
+    return scalars
+
+
+def signature_of(rule: Rule) -> str:
+    """What SignatureOf in rule_pass.cc writes for the kernel of this rule."""
+
+    def holds(slot: Slot) -> str:
+        counts = slot.dtype is not None and jnp.issubdtype(slot.dtype, jnp.integer)
+        dtype = f":{jnp.dtype(slot.dtype)}" if counts else ""
+        return f" {slot.per}{dtype}" + (f"[{slot.width}]" if slot.width else "")
+
+    reads = " grad" * rule.reads_grad + " param" * rule.reads_param
+    hyper = (f" {name}[]" if n is None else f" {name}" * n for name, n in rule.hyper.items())
+    return f"reads{reads}; state{''.join(map(holds, rule.slots))}; hyper{''.join(hyper)}"
+
+
+def mismatches(rules: Sequence[Rule], kernels: Mapping[str, str]) -> list[str]:
+    """How the rules' declarations differ from the kernels, which are signatures by name."""
+    names = [rule.kernel for rule in rules]
+    found = [f"no rule declares the kernel {name!r}" for name in kernels if name not in names]
+    for rule in rules:
+        name, declared = str(rule.kernel), signature_of(rule)
+        if names.count(name) > 1:
+            found.append(f"several rules declare the kernel {name!r}")
+        elif name not in kernels:
+            found.append(f"a rule declares the kernel {name!r}, which rule_list.h lacks")
+        elif kernels[name] != declared:
+            found.append(f"the kernel {name!r} is ({kernels[name]}), but its rule is ({declared})")
+    return list(dict.fromkeys(found))

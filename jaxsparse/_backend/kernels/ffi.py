@@ -1,0 +1,141 @@
+"""The back end that calls the C++ kernels from inside a program, through XLA's FFI.
+
+csrc/ffi.cc is the other side. An empty array stands for an operand that is absent.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from ..entries import Entries
+from ..job import Bags, Job, Result, RowDots, Task
+from ..mesh import varying_alike
+from ..precision import is_half
+from . import abi
+
+_ABSENT = np.zeros(0, np.int32)
+_FLOATS = jnp.float32, jnp.float64
+
+
+def supports(task: Task) -> bool:
+    if isinstance(task, Bags):
+        return task.dtype in _FLOATS and 0 not in (*task.shape, len(task.table), task.ids.size)
+    if isinstance(task, RowDots):
+        sizes = task.table.size, task.other.size, task.ids.size
+        return _convertible([task.table], task.other.dtype) and 0 not in sizes
+    convertible = [task.grad.values, *task.state[:1]] + ([] if task.param is None else [task.param])
+    return (
+        task.step.rule.kernel is not None
+        and task.grad.values.size > 0
+        and all(jnp.ndim(x) == 0 for x in abi.scalars_of(task.step))
+        and _convertible(convertible, task.dtype)
+        and all(
+            x.dtype == (slot.dtype or task.dtype)
+            for x, slot in zip(task.state[1:], task.step.rule.slots[1:], strict=True)
+        )
+    )
+
+
+def step(jobs: Sequence[Job]) -> list[Result]:
+    operands: list[ArrayLike] = []
+    results: list[tuple[tuple[int, ...], DTypeLike]] = []
+    fields, aliases = [], {}
+    for job in jobs:
+        grad, tables = job.grad, job.state if job.param is None else (job.param, *job.state)
+        operands += [*_scalars(job), *_gradient(job), *tables]
+        if not job.writes_param:
+            row_shape = () if job.output == "squared_norms" else grad.row_shape
+            results.append(((0 if grad.summed else grad.slots,), jnp.int32))
+            results.append(((grad.slots, *row_shape), job.dtype))
+        written = tables if job.writes_param else job.state
+        for place, table in enumerate(written, len(operands) - len(written)):
+            aliases[place] = len(results)
+            results.append((table.shape, table.dtype))
+        last_axis = grad.row_shape[-1] if grad.row_shape else 1
+        fields += [abi.OUTPUTS.index(job.output), abi.flags_of(job), grad.table_rows, last_axis]
+        fields += [job.param is not None, len(job.state)]
+
+    rules = ",".join(str(job.step.rule.kernel) for job in jobs)
+    arrays = iter(
+        _call(abi.STEP, operands, results, aliases, rules=rules, jobs=np.array(fields, np.int64))
+    )
+
+    def result(job: Job) -> Result:
+        output: Array | Entries = next(arrays)
+        if not job.writes_param:
+            rows = job.grad.ids if job.grad.summed else output
+            output = Entries(rows, next(arrays), job.grad.table_rows, summed=True)  # type: ignore[arg-type]
+        return Result(output, tuple(next(arrays) for _ in job.state))
+
+    return list(map(result, jobs))
+
+
+def sum_bags(bags: Bags) -> Array:
+    weights = None if bags.weights is None else bags.weights.astype(bags.dtype)
+    if bags.segment_ids is not None:
+        # Segments come in any order, so they need the sort of a step, with the bags for its table.
+        entries = Entries(bags.segment_ids, bags.table, bags.shape[0], False, bags.ids, weights)
+        zeros = jnp.zeros(bags.shape, bags.dtype)
+        return step([Job(entries, param=zeros, output="add")])[0].param
+    width = math.prod(bags.table.shape[1:])
+    operands = [bags.table, bags.ids, _optional(bags.offsets), _optional(weights)]
+    flat = (math.prod(bags.shape) // width, width), bags.dtype
+    return _call(abi.SUM_BAGS, operands, [flat])[0].reshape(bags.shape)
+
+
+def dot_rows(dots: RowDots) -> Array:
+    operands = [dots.table, dots.ids, dots.other, dots.source]
+    return _call(abi.DOT_ROWS, operands, [(dots.ids.shape, dots.other.dtype)])[0]
+
+
+def _convertible(arrays: Sequence[Array], dtype: jnp.dtype) -> bool:
+    return dtype in _FLOATS and all(x.dtype == dtype or is_half(x.dtype) for x in arrays)
+
+
+def _optional(x: Array | None) -> ArrayLike:
+    return _ABSENT if x is None else x
+
+
+def _scalars(job: Job) -> list[ArrayLike]:
+    history = job.step.hyper.get("history")
+    return [
+        _stack(abi.scalars_of(job.step), job.dtype),
+        _ABSENT if history is None else history.astype(job.dtype),
+        _optional(job.seed),
+    ]
+
+
+_stack = jax.jit(lambda xs, dtype: jnp.stack([jnp.asarray(x, dtype) for x in xs]), static_argnums=1)
+
+
+def _gradient(job: Job) -> list[ArrayLike]:
+    grad = job.grad
+    if not job.step.rule.reads_grad:
+        return [grad.ids, _ABSENT, _ABSENT, _ABSENT]
+    weights = grad.weights
+    if weights is not None:
+        weights = jnp.broadcast_to(weights.astype(job.dtype), grad.ids.shape)
+    return [grad.ids, grad.values, _optional(grad.source), _optional(weights)]
+
+
+def _call(
+    handler: str,
+    operands: Sequence[ArrayLike],
+    results: Sequence[tuple[tuple[int, ...], DTypeLike]],
+    aliases: dict[int, int] | None = None,
+    **attributes: object,
+) -> Sequence[Array]:
+    operands = varying_alike(operands)
+    # Inside shard_map, results vary between devices as the operands do.
+    like = jax.typeof(operands[0])
+    whole = like.sharding.update(spec=jax.P())
+    types = [
+        like.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=whole)
+        for shape, dtype in results
+    ]
+    return jax.ffi.ffi_call(handler, types, input_output_aliases=aliases)(*operands, **attributes)

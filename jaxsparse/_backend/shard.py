@@ -1,0 +1,115 @@
+"""The operations on rows, for one device's shard of a table.
+
+Entries are the same on every device. Each picks out its own, and only rows are exchanged.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from . import protocol, xla
+from .entries import Entries
+from .job import Job
+from .mesh import Layout
+from .rule import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """This device's shard of a table with k sparse dimensions, and where some ids fall in it."""
+
+    layout: Layout
+    shape: tuple[int, ...]
+    k: int
+    ids: Array  # Counted within the shard, and -1 if they lie elsewhere.
+
+    @classmethod
+    def of(cls, layout: Layout, table: Array, k: int, ids: Array) -> "Shard":
+        sizes = [table.shape[dim] * layout.parts(dim) for dim in range(k)]
+        own, mine = jnp.zeros_like(ids), (ids >= 0) & (ids < math.prod(sizes))
+        for dim, size in enumerate(table.shape[:k]):
+            index = ids // math.prod(sizes[dim + 1 :]) % sizes[dim] - layout.part(dim) * size
+            own, mine = own * size + index, mine & (index >= 0) & (index < size)
+        return cls(layout, table.shape, k, jnp.where(mine, own, -1))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[: self.k])
+
+    def entries(self, values: Array, cut: int) -> Entries:
+        for dim in range(self.k, cut):
+            axis = dim - self.k + 1
+            size = values.shape[axis] // self.layout.parts(dim)
+            values = lax.dynamic_slice_in_dim(values, self.layout.part(dim) * size, size, axis)
+        return Entries(self.ids, values, self.rows, summed=False)
+
+    def joined(self, values: Array, cut: int) -> Array:
+        """Whole rows on every device, from what each has for each id."""
+        mine = lax.expand_dims(self.ids >= 0, range(1, values.ndim))
+        values = jnp.where(mine, values, jnp.zeros((), values.dtype))
+        if axes := sum(map(self.layout.along, range(self.k)), ()):
+            values = lax.psum(values, axes)
+        for dim in range(self.k, cut):
+            if axes := self.layout.along(dim):
+                values = lax.all_gather(values, axes, axis=dim - self.k + 1, tiled=True)
+        return values
+
+    def read(self, table: Array, cut: int) -> Array:
+        rising = lax.cummax(jnp.maximum(self.ids, 0))
+        return self.joined(xla.read_rows(table, rising, self.rows, table.shape[self.k :]), cut)
+
+    def write(self, table: Array, values: Array, cut: int) -> Array:
+        return protocol.step([Job(self.entries(values, cut), param=table, output="assign")])[
+            0
+        ].param
+
+
+def read_rows(
+    k: int, layout: Layout, tables: list[Array], rows: Array
+) -> tuple[Array, list[Array]]:
+    (table,) = tables
+    return Shard.of(layout, table, k, rows).read(table, table.ndim), []
+
+
+def write_rows(
+    k: int, layout: Layout, tables: list[Array], entries: Entries
+) -> tuple[None, list[Array]]:
+    (table,) = tables
+    return None, [Shard.of(layout, table, k, entries.ids).write(table, entries.values, table.ndim)]
+
+
+def add_rows(
+    k: int, layout: Layout, tables: list[Array], operands: tuple[Entries, Array | None]
+) -> tuple[None, list[Array]]:
+    (table,), (entries, seed) = tables, operands
+    if seed is not None:  # Each shard needs random bits of its own, and each replica the same.
+        for dim in range(table.ndim):
+            seed = seed * jnp.uint32(0x9E3779B9) + jnp.uint32(0x85EBCA6B) * jnp.uint32(
+                layout.part(dim)
+            )
+    own = Shard.of(layout, table, k, entries.ids).entries(entries.values, table.ndim)
+    return None, [protocol.step([Job(own, param=table, output="add", seed=seed)])[0].param]
+
+
+def step_rows(
+    k: int, cut: Sequence[int], layout: Layout, tables: list[Array], operands: tuple[Step, Entries]
+) -> tuple[Array, list[Array]]:
+    """The update's values for summed entries. `tables` are the state, then any parameter."""
+    step, entries = operands
+    states, ndim = len(tables) - step.reads_param, k + entries.values.ndim - 1
+    shard = Shard.of(layout, tables[0], k, entries.ids)
+
+    if step.rule.needs_whole_rows and ndim > k and layout.along(ndim - 1):
+        old = [shard.read(table, dims) for table, dims in zip(tables, cut, strict=True)]
+        update, new = step(entries.values, old[-1] if step.reads_param else None, old[:states])
+        return update, list(map(shard.write, tables, new, cut))
+
+    param = tables[-1] if step.reads_param else None
+    (own,) = protocol.step(
+        [Job(shard.entries(entries.values, ndim), step, param, tuple(tables[:states]))]
+    )
+    places = jnp.cumsum(shard.ids >= 0, dtype=jnp.int32) - 1
+    return shard.joined(own.update.values.at[places].get(mode="clip"), ndim), list(own.state)

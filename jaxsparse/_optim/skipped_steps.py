@@ -1,0 +1,133 @@
+"""What dense AdamW does to a row over steps in which it has no gradient, and how to keep track of it.
+
+**A run of skipped steps** acts on every entry of the row alike, so five numbers describe it:
+
+    w += shrink·w − pull · m / (√v + ε·pull/weight)        m *= keep1        v *= keep2
+
+`shrink` is the weight decay. `pull` sums the steps that the fading momentum takes, and `weight` is
+the same sum without the fading of √v, which says how large ε has become beside it. Only that place
+of ε is approximate. Two runs compose into one, by `SkippedSteps.then`.
+
+**The history** has a row for each time on a clock of PERIOD steps: the run from then until now.
+Every step appends itself to all of them. So a row of the table need only remember when it was last
+up to date, its *anchor*, and can look up what it is owed.
+
+**A record** is needed since the clock wraps, and a rare row may wait longer than PERIOD. Each row's
+record holds an anchor, and the run that the row was already owed at that time. Every step sweeps a
+few rows, in turn: it folds the history since their anchors into their records, and moves the anchors
+to the present. All rows are swept every PERIOD / 2 steps, so the clock overtakes none.
+
+Changing the record's columns or PERIOD changes a stored format. csrc/exact_rules.h has the kernels.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._backend import Rule, Slot
+
+# Part of the saved state's format. Anchors from PERIOD on belong to rows without weight decay.
+PERIOD = 4096
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+class SkippedSteps(NamedTuple):
+    """Its methods use operators alone, so the fields may be any framework's arrays."""
+
+    shrink: Any = 0.0  # The product of the decay factors, less 1, which keeps its small digits.
+    pull: Any = 0.0
+    weight: Any = 0.0
+    keep1: Any = 1.0
+    keep2: Any = 1.0
+
+    @classmethod
+    def of_step(cls, rate: Any, decay: Any, b1: Any, b2: Any, c1: Any, c2: Any) -> "SkippedSteps":
+        weight = rate * b1 / c1
+        return cls(-rate * decay, weight * (c2 / b2) ** 0.5, weight, b1, b2)
+
+    @classmethod
+    def of_columns(cls, array: Any) -> "SkippedSteps":
+        return cls(*(array[..., i : i + 1] for i in range(len(cls._fields))))
+
+    def then(self, later: "SkippedSteps") -> "SkippedSteps":
+        gain = self.keep1 / (self.keep2 + _TINY) ** 0.5
+        return SkippedSteps(
+            self.shrink + later.shrink + self.shrink * later.shrink,
+            self.pull + (self.pull * later.shrink + gain * later.pull),
+            self.weight + (self.weight * later.shrink + self.keep1 * later.weight),
+            self.keep1 * later.keep1,
+            self.keep2 * later.keep2,
+        )
+
+
+RECORD = (*SkippedSteps(), 0.0)  # A row that is owed nothing, anchored at time 0.
+
+
+def check_betas(b1: float, b2: float) -> None:
+    if not b1**2 < b2:
+        raise ValueError(
+            f"Exact AdamW needs b1² < b2, but b1 is {b1} and b2 is {b2}: the steps of an absent row "
+            "would not die out. Raise b2, lower b1, or use lazy AdamW."
+        )
+
+
+def swept_rows(table_rows: int, clock: Any) -> tuple[Any, int]:
+    """The first of the rows whose anchors move at this time, and how many, some past the table."""
+    count = -(-table_rows // (PERIOD // 2))
+    return clock % (PERIOD // 2) * count, count
+
+
+def decays(record: Array, period: Array) -> Array:
+    return record[..., -1:] < period
+
+
+def _owed(record: Array, history: Array) -> SkippedSteps:
+    placed = jax.typeof(record).sharding
+    sharding = placed if placed.mesh.explicit_axes else None
+    anchors = record[..., -1].astype(jnp.int32)
+    since_anchor = history.at[anchors].get(mode="clip", out_sharding=sharding)
+    return SkippedSteps.of_columns(record).then(SkippedSteps.of_columns(since_anchor))
+
+
+def _anchored(run: SkippedSteps, record: Array, clock: Array, period: Array) -> Array:
+    anchor = jnp.where(decays(record, period), clock, clock + period)
+    return jnp.concatenate([jnp.full_like(anchor, 0) + x for x in (*run, anchor)], axis=-1)
+
+
+def apply_owed(
+    _: Array,
+    mu: Array,
+    nu: Array,
+    record: Array,
+    *,
+    param: Array,
+    history: Array,
+    eps: Array,
+    clock: Array,
+    period: Array,
+) -> tuple[Array, Array, Array, Array]:
+    run, param = _owed(record, history), param.reshape(mu.shape)
+    root = jnp.sqrt(nu) + eps * (run.pull / jnp.where(run.weight == 0, 1, run.weight))
+    change = run.shrink * param - run.pull * mu / jnp.where(root == 0, 1, root)
+    return change, run.keep1 * mu, run.keep2 * nu, _anchored(SkippedSteps(), record, clock, period)
+
+
+def _sweep(
+    grad: Array, record: Array, *, history: Array, clock: Array, period: Array
+) -> tuple[Array, Array]:
+    return grad, _anchored(_owed(record, history), record, clock, period)
+
+
+OWED = Slot("owed", per="row", init=np.array(RECORD), width=len(RECORD))
+CATCH_UP = Rule(
+    apply_owed,
+    slots=(Slot("mu"), Slot("nu"), OWED),
+    hyper={"eps": 1, "clock": 1, "period": 1, "history": None},
+    kernel="catch_up",
+    reads_param=True,
+    reads_grad=False,
+)
+SWEEP = Rule(_sweep, (OWED,), {"clock": 1, "period": 1, "history": None}, reads_grad=False)
