@@ -1,12 +1,28 @@
-"""jaxsparse's optimizers for PyTorch. Importing this starts no JAX back end."""
+"""jaxsparse's optimizers for PyTorch. JAX is imported when one of these names is first used."""
 
-from ._adagrad import Adagrad, RowWiseAdagrad
-from ._adam import Adam, AdamW, SparseAdam
-from ._clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
-from ._convert import to_jax, to_torch
-from ._exact_adamw import ExactAdamW
-from ._optax import OptaxOptimizer
-from ._sgd import SGD
+import importlib
+import os
+import typing
+
+# A public name is listed three times: for type checkers, for loading, and for `import *`.
+if typing.TYPE_CHECKING:
+    from ._adagrad import Adagrad, RowWiseAdagrad
+    from ._adam import Adam, AdamW, SparseAdam
+    from ._clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
+    from ._convert import to_jax, to_torch
+    from ._exact_adamw import ExactAdamW
+    from ._optax import OptaxOptimizer
+    from ._sgd import SGD
+
+_MODULES = {
+    "_adagrad": ("Adagrad", "RowWiseAdagrad"),
+    "_adam": ("Adam", "AdamW", "SparseAdam"),
+    "_clipping": ("clip_grad_norm_", "clip_grad_value_", "get_total_norm"),
+    "_convert": ("to_jax", "to_torch"),
+    "_exact_adamw": ("ExactAdamW",),
+    "_optax": ("OptaxOptimizer",),
+    "_sgd": ("SGD",),
+}
 
 __all__ = [
     "SGD",
@@ -23,3 +39,25 @@ __all__ = [
     "to_jax",
     "to_torch",
 ]
+
+_MEMORY_SETTINGS = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+)
+if not any(name in os.environ for name in _MEMORY_SETTINGS):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX would take most of torch's GPU.
+
+if not typing.TYPE_CHECKING:  # Type checkers would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in globals() if name.startswith("_"))})

@@ -10,6 +10,7 @@ from ._gradients import CooGrad, arithmetic_dtype, gradient_of, plain, weights_o
 from ._stepping import coalesced
 
 
+@torch.compiler.disable
 @torch.no_grad()
 def get_total_norm(
     tensors: Tensor | Iterable[Tensor],
@@ -28,6 +29,7 @@ def get_total_norm(
     return _total_norm(values, float(norm_type), error_if_nonfinite, foreach)
 
 
+@torch.compiler.disable
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
@@ -55,6 +57,7 @@ def clip_grad_norm_(
     return norm
 
 
+@torch.compiler.disable
 @torch.no_grad()
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None

@@ -1,4 +1,4 @@
-"""Sharing a process with JAX: GPU memory, threads, forks, and 64-bit types."""
+"""Sharing a process with JAX: devices, threads, forks, and 64-bit types."""
 
 import contextlib
 import ctypes
@@ -13,15 +13,6 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from jaxsparse._interop import HostRuntime
-
-_MEMORY_SETTINGS = (
-    "XLA_PYTHON_CLIENT_PREALLOCATE",
-    "XLA_PYTHON_CLIENT_MEM_FRACTION",
-    "XLA_CLIENT_MEM_FRACTION",
-    "XLA_PYTHON_CLIENT_ALLOCATOR",
-)
-if not any(name in os.environ for name in _MEMORY_SETTINGS):
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX would take most of torch's GPU.
 
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags that Linux keeps for a process.
 _started = _forked = False

@@ -14,15 +14,6 @@ import jaxsparse_torch as ours
 from tests.bridge.helpers import BUILDERS, table, train
 
 
-def importing():
-    import jax
-
-    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
-    ours.Adagrad([table()])
-    jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end has started.
-    assert len(jax.devices("cpu")) == 3
-
-
 def memory():
     def peak():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -2,6 +2,27 @@ import pytest
 
 from tests.helpers import run_python
 
+IMPORTING = """
+import os, sys
+import torch, jaxsparse_torch
+
+assert "jax" not in sys.modules
+assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+assert set(jaxsparse_torch.__all__) < set(dir(jaxsparse_torch))
+assert not hasattr(jaxsparse_torch, "Adamax")
+
+# The first use may come while a function is being compiled.
+norm = torch.compile(lambda x: jaxsparse_torch.get_total_norm(x), backend="eager")
+assert norm(torch.ones(4)) == 2
+jaxsparse_torch.Adagrad([torch.ones(3)])
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end has started.
+assert len(jax.devices("cpu")) == 3
+print("held")
+"""
+
 
 @pytest.mark.parametrize("check", ["memory", "forking", "data_parallel"])
 def test_in_a_process_of_its_own(check, backend, tmp_path):
@@ -12,9 +33,9 @@ def test_a_child_forked_before_the_first_step_can_step(native):
     assert "held" in run_python("-m", "tests.bridge.scripts", "forking_before_the_first_step")
 
 
-def test_importing_starts_no_back_end_and_leaves_the_gpu_to_torch(monkeypatch):
+def test_importing_is_cheap_and_leaves_the_gpu_to_torch(monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
-    assert "held" in run_python("-m", "tests.bridge.scripts", "importing")
+    assert "held" in run_python("-c", IMPORTING)
 
 
 def test_the_users_choice_of_gpu_memory_stands(monkeypatch):

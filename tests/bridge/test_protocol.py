@@ -26,7 +26,6 @@ from tests.bridge.helpers import (
     train,
 )
 
-pytestmark = pytest.mark.usefixtures("backend")
 each_optimizer = pytest.mark.parametrize("name", BUILDERS)
 
 
@@ -186,6 +185,19 @@ def test_a_compiled_training_step_falls_back_for_the_optimizer():
     assert_equal(param.detach(), train(ours.Adam([twin], lr=0.1), twin, [0]))
 
 
+def test_clipping_runs_inside_a_compiled_function():
+    param = table(5, 2)
+    param.grad = coo([1, 1], 1, param)
+
+    @torch.compile(backend="eager")
+    def clip():
+        norm = ours.clip_grad_norm_([param], 1.0)
+        ours.clip_grad_value_([param], 0.5)
+        return norm, ours.get_total_norm([param.grad])
+
+    assert_close(torch.stack(clip()), [8**0.5, 0.5**0.5])
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -230,7 +242,7 @@ def test_a_cuda_tensor_without_a_gpu_back_end_says_what_to_install():
 
 
 @pytest.mark.parametrize("name", ["SparseAdam", "OptaxOptimizer"])
-def test_a_thousand_sizes_compile_few_programs_and_hold_no_memory(name):
+def test_a_thousand_sizes_compile_few_programs_and_hold_no_memory(name, backend):
     compiled = []
 
     def listen(event, *_, **__):
