@@ -1,114 +1,196 @@
 """Pooled lookups."""
 
-from typing import Any, Literal
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._backend import mesh_of, use_mesh_of, widened
+from .. import _backend
+from .._backend import Bags, along_rows, widened
+from .._compat import is_traced
 from .._rows.indices import as_integers, check_range, narrow
 
+Integers: TypeAlias = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
 _COMBINERS = ("sum", "mean", "sqrtn", "max")
 
 
 def embedding_bag(
     table: ArrayLike,
-    ids: Any,
+    ids: Integers,
     weights: ArrayLike | None = None,
     *,
     combiner: Literal["sum", "mean", "sqrtn", "max"] = "sum",
-    segment_ids: Any = None,
+    segment_ids: Integers | None = None,
     num_segments: int | None = None,
+    offsets: Integers | None = None,
+    padding_id: int | None = None,
 ) -> Array:
-    """Looks up rows and pools them, over the last axis of `ids` or over segments.
+    """Looks up rows and pools them, over the last axis of `ids`, between offsets or by segment.
 
     Id -1 is padding: it is neither counted nor touched, and an empty bag gives zeros. Any other id
     outside the table raises `IndexError` in a list or a NumPy array, and in a JAX array makes its bag
     NaN, as in `jnp.take`. Half precision is pooled in float32 and rounded once.
 
+    On the CPU's kernels, no combiner but `max` stores a row for each id, here or in `jaxsparse.grad`.
+
     Args:
         table: `[rows, ...]`.
-        ids: Integers, `[..., bag]`, or `[n]` with `segment_ids`.
+        ids: Integers, `[..., bag]`, or `[n]` with `offsets` or `segment_ids`.
         weights: A factor for each id's row, in the shape of `ids`.
         combiner: `sum`; `mean`, over Σ weight; `sqrtn`, over √Σ weight²; or `max`.
         segment_ids: The bag of each id, in any order. One outside the bags is padding.
         num_segments: The number of bags, which jit needs to be told.
+        offsets: `[bags + 1]`, ascending: bag i is `ids[offsets[i]:offsets[i + 1]]`. Ids in no bag are
+            padding, so batches can keep one size. Offsets that decrease or lie outside the ids raise
+            `ValueError`, or if they are traced make every bag NaN.
+        padding_id: An id that is padding as -1 is.
 
     >>> table = jnp.array([[1.0], [3.0]])
     >>> jaxsparse.embedding_bag(table, [[0, 1], [1, -1], [-1, -1]], combiner="mean").tolist()
     [[2.0], [3.0], [0.0]]
+    >>> jaxsparse.embedding_bag(table, [0, 1, 1, 0], offsets=[0, 1, 3]).tolist()
+    [[1.0], [6.0]]
     """
     if combiner not in _COMBINERS:
         raise ValueError(f"combiner is {combiner!r}. Choose one of {_COMBINERS}.")
-    table, ids = jnp.asarray(table), as_integers(ids, "ids")
-    _check_shapes(table, ids, weights, segment_ids, num_segments)
-    count = len(table)
+    table, given = jnp.asarray(table), as_integers(ids, "ids")
+    factors = None if weights is None else jnp.asarray(weights)
+    _check_shapes(table, given, factors)
+    if factors is not None:
+        factors = widened(factors).astype(jnp.finfo(_backend.widen(table.dtype)).dtype)
+    bags, valid = Bags(table, _row_ids(given, len(table), padding_id), factors), None
+    with _backend.use_mesh_of(bags):
+        if offsets is not None:
+            if segment_ids is not None or num_segments is not None:
+                raise ValueError("Both offsets and segments were given. Pass one or the other.")
+            bags, valid = _between_offsets(bags, as_integers(offsets, "offsets"))
+        elif segment_ids is not None:
+            bags = _by_segment(bags, as_integers(segment_ids, "segment_ids"), num_segments)
+        elif num_segments is not None:
+            raise ValueError("num_segments was given without segment_ids. Pass both, or neither.")
+        pooled = _maximum(bags) if combiner == "max" else _combined(bags, combiner)
+        wild = _reduce(bags, (bags.ids < -1) | (bags.ids >= len(table)), maximum=True)
+        spoiled = wild if valid is None else wild | ~valid
+        return jnp.where(along_rows(spoiled, pooled), jnp.nan, pooled).astype(table.dtype)
+
+
+def _row_ids(ids: Array | np.ndarray, count: int, padding_id: int | None) -> Array:
+    """int32 ids, with -1 for all padding."""
+    if padding_id is not None:
+        limits, padding_id = jnp.iinfo(ids.dtype), operator.index(padding_id)
+        padding_id = padding_id if limits.min <= padding_id <= limits.max else None
+    is_padding = None if padding_id is None else ids == ids.dtype.type(padding_id)
     if isinstance(ids, np.ndarray):
-        check_range(ids, count, "ids", highest=count - 1)
+        check_range(
+            ids if is_padding is None else ids[~is_padding], count, "ids", highest=count - 1
+        )
         ids = ids.astype(np.int32)
-    ids = narrow(jnp.asarray(ids), count)
-    real = ids != -1
-    if segment_ids is not None:
-        segment_ids, num_segments = _segments(segment_ids, num_segments)
-        real &= (segment_ids >= 0) & (segment_ids < num_segments)
+    rows = narrow(jnp.asarray(ids), count)
+    return rows if is_padding is None else jnp.where(is_padding, -1, rows)
 
-    def pool(x: Array, maximum: bool = False) -> Array:
-        if segment_ids is not None:
-            reduce = jax.ops.segment_max if maximum else jax.ops.segment_sum
-            return reduce(x, segment_ids, num_segments)
-        return x.max(ids.ndim - 1, initial=-jnp.inf) if maximum else x.sum(ids.ndim - 1)
 
-    def per_row(x: Array) -> Array:
-        return x.reshape(*x.shape, *[1] * (table.ndim - 1))
-
-    lookup = table.at[jnp.where(real & (ids >= 0), ids, count)]
-    mesh, sharding = mesh_of(table, ids), None
-    if mesh and mesh.explicit_axes:  # Whole rows go to the devices that have their ids.
-        sharding = jax.NamedSharding(mesh, jax.P(*jax.typeof(ids).sharding.spec))
-    with use_mesh_of(table, ids):
-        rows = widened(
-            lookup.get(
-                mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding
-            )
+def _between_offsets(bags: Bags, offsets: Array | np.ndarray) -> tuple[Bags, Array]:
+    """The bags, and whether the offsets are sound."""
+    size = bags.ids.size
+    if bags.ids.ndim != 1 or offsets.ndim != 1 or len(offsets) == 0:
+        raise ValueError(
+            f"ids has shape {bags.ids.shape} and offsets {offsets.shape}, but both must be flat, "
+            "with one offset more than there are bags. Use ids.reshape(-1), and end with its length."
         )
-    factors = jnp.where(real, 1 if weights is None else widened(jnp.asarray(weights)), 0)
-    factors = factors.astype(jnp.finfo(rows.dtype).dtype)
-    if weights is not None:
-        rows *= per_row(factors).astype(rows.dtype)
-
-    if combiner == "max":
-        pooled = pool(jnp.where(per_row(real), rows, -jnp.inf), maximum=True)
-        pooled = jnp.where(per_row(pool(real.astype(jnp.int32)) > 0), pooled, 0)
-    elif combiner == "sum":
-        pooled = pool(rows)
-    else:
-        total = per_row(pool(factors if combiner == "mean" else factors**2))
-        divisor = jnp.where(total == 0, 1, total)
-        divisor = divisor if combiner == "mean" else jnp.sqrt(divisor)
-        pooled = jnp.where(total == 0, 0, pool(rows) / divisor.astype(rows.dtype))
-    wild = pool((real & ((ids < 0) | (ids >= count))).astype(jnp.int32)) > 0
-    return jnp.where(per_row(wild), jnp.nan, pooled).astype(table.dtype)
+    if not is_traced(offsets):
+        _check_offsets(np.asarray(offsets), size)
+    bounds = narrow(jnp.asarray(offsets), size + 1)
+    valid = (bounds[0] >= 0) & (bounds[-1] <= size) & jnp.all(bounds[:-1] <= bounds[1:])
+    places = jnp.arange(size, dtype=jnp.int32)
+    ids = jnp.where(valid & (places >= bounds[0]) & (places < bounds[-1]), bags.ids, -1)
+    return dataclasses.replace(bags, ids=ids, offsets=bounds, count=len(bounds) - 1), valid
 
 
-def _segments(segment_ids: Any, num_segments: int | None) -> tuple[Array, int]:
-    segment_ids = as_integers(segment_ids, "segment_ids")
-    if num_segments is None:
-        if isinstance(segment_ids, jax.core.Tracer):
+def _by_segment(bags: Bags, segments: Array | np.ndarray, count: int | None) -> Bags:
+    if bags.ids.ndim != 1 or segments.shape != bags.ids.shape:
+        raise ValueError(
+            f"ids has shape {bags.ids.shape} and segment_ids {segments.shape}, but both must be "
+            "flat and equally long. Use reshape(-1)."
+        )
+    if count is None:
+        if is_traced(segments):
             raise ValueError("Traced segment_ids cannot set the result's shape. Pass num_segments.")
-        num_segments = int(np.max(np.asarray(segment_ids), initial=-1)) + 1
-    if isinstance(segment_ids, np.ndarray):
-        segment_ids = np.where(segment_ids < num_segments, segment_ids.astype(np.int64), -1).clip(
-            -1
+        count = int(np.max(np.asarray(segments), initial=-1)) + 1
+    if isinstance(segments, np.ndarray):
+        segments = np.where(segments < count, segments.astype(np.int64), -1).clip(-1)
+    segments = narrow(jnp.asarray(segments), count)
+    ids = jnp.where((segments >= 0) & (segments < count), bags.ids, -1)
+    return dataclasses.replace(bags, ids=ids, segment_ids=segments, count=count)
+
+
+def _reduce(bags: Bags, x: Array, maximum: bool = False) -> Array:
+    """Each bag's sum or maximum of `x`, which has a number or a row for each id."""
+    if bags.count is not None:
+        reduce = jax.ops.segment_max if maximum else jax.ops.segment_sum
+        return reduce(x, _backend.segments_of(bags), bags.count)
+    axis = bags.ids.ndim - 1
+    if x.dtype == bool:
+        return x.any(axis)
+    return x.max(axis, initial=-jnp.inf) if maximum else x.sum(axis)
+
+
+def _maximum(bags: Bags) -> Array:
+    rows, real = _backend.rows_of(bags), bags.ids != -1
+    pooled = _reduce(bags, jnp.where(along_rows(real, rows), rows, -jnp.inf), maximum=True)
+    return jnp.where(along_rows(_reduce(bags, real, maximum=True), pooled), pooled, 0)
+
+
+def _combined(bags: Bags, combiner: str) -> Array:
+    if combiner == "sum":
+        return _sum(bags)
+    real, dtype = bags.ids != -1, jnp.finfo(bags.dtype).dtype
+    factors = jnp.where(real, 1 if bags.weights is None else bags.weights, 0).astype(dtype)
+    if bags.weights is not None:
+        # Neither result changes if a bag's weights are scaled, and so their squares stay in range.
+        scale = lax.stop_gradient(_reduce(bags, jnp.abs(factors), maximum=True))
+        factors /= _for_each_id(bags, jnp.where(scale > 0, scale, 1))
+        bags = dataclasses.replace(bags, weights=factors)
+    pooled = _sum(bags)
+    total = along_rows(_reduce(bags, factors if combiner == "mean" else factors**2), pooled)
+    divisor = jnp.where(total == 0, 1, total)
+    divisor = divisor if combiner == "mean" else jnp.sqrt(divisor)
+    return jnp.where(total == 0, 0, pooled / divisor.astype(pooled.dtype))
+
+
+def _sum(bags: Bags) -> Array:
+    if bags.table.ndim <= 2 or bags.table.size == 0 or _backend.mesh_of(bags):
+        return _backend.sum_bags(bags)
+    matrix = bags.table.reshape(len(bags.table), -1)  # Only a matrix's gradient stays factored.
+    return _backend.sum_bags(dataclasses.replace(bags, table=matrix)).reshape(bags.shape)
+
+
+def _for_each_id(bags: Bags, x: Array) -> Array:
+    if bags.count is None:
+        return x[..., None]
+    return (
+        x.at[_backend.segments_of(bags)].get(mode="clip") if bags.count else jnp.ones((), x.dtype)
+    )
+
+
+def _check_offsets(offsets: np.ndarray, size: int) -> None:
+    if offsets.min() < 0 or offsets.max() > size:
+        wild = offsets.min() if offsets.min() < 0 else offsets.max()
+        raise ValueError(f"offsets holds {wild}, but there are {size} ids. Use 0 to {size}.")
+    if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
+        at = falls[0]
+        raise ValueError(
+            f"offsets falls from {offsets[at]} to {offsets[at + 1]} at position {at + 1}, but must "
+            "ascend. If these are the bags' lengths, pass np.cumsum([0, *lengths])."
         )
-    return narrow(jnp.asarray(segment_ids), num_segments), num_segments
 
 
-def _check_shapes(
-    table: Array, ids: Any, weights: Any, segment_ids: Any, num_segments: int | None
-) -> None:
+def _check_shapes(table: Array, ids: Array | np.ndarray, weights: Array | None) -> None:
     if table.ndim == 0 or not jnp.issubdtype(table.dtype, jnp.inexact):
         raise TypeError(
             f"table is {table.dtype}{list(table.shape)}, but must be rows of floats. "
@@ -116,15 +198,8 @@ def _check_shapes(
         )
     if ids.ndim == 0:
         raise ValueError("ids is a scalar, but its last axis is the bag. Pass ids[None].")
-    if weights is not None and jnp.asarray(weights).shape != ids.shape:
+    if weights is not None and weights.shape != ids.shape:
         raise ValueError(
-            f"weights has shape {jnp.asarray(weights).shape}, but ids has shape {ids.shape}. "
+            f"weights has shape {weights.shape}, but ids has shape {ids.shape}. "
             "Give one weight for each id."
-        )
-    if segment_ids is None and num_segments is not None:
-        raise ValueError("num_segments was given without segment_ids. Pass both, or neither.")
-    if segment_ids is not None and (ids.ndim != 1 or np.shape(segment_ids) != ids.shape):
-        raise ValueError(
-            f"ids has shape {ids.shape} and segment_ids {np.shape(segment_ids)}, but both must be "
-            "flat and equally long. Use reshape(-1)."
         )

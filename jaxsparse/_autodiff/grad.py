@@ -164,7 +164,7 @@ def _choose(
     path: jax.tree_util.KeyPath, result: Value, wish: bool | None, warned: set[str]
 ) -> Array | Entries:
     """The form in which a leaf's gradient is returned."""
-    array, sparsity = result
+    array, sparsity = result.array, result.sparsity
     if wish is False or (wish is None and not sparsity.looked_up):
         return array
     if isinstance(sparsity, ScatterSum) and jnp.ndim(array):

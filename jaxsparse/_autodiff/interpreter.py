@@ -8,6 +8,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from .. import _jaxprs
+from .._backend import mesh_of
+from .pooling import may_pool, with_product
 from .sparsity import Dense, ScatterSum, Sparsity, Value
 
 # A rule runs its equation. It may return None, for one that it does not understand after all.
@@ -48,27 +50,39 @@ def evaluate(jaxpr: _jaxprs.Program, args: Sequence[Any]) -> list[Value]:
 def evaluate_gradient(
     jaxpr: _jaxprs.Program, args: Sequence[Any], forward_outputs: int
 ) -> list[Value]:
-    """As `evaluate`, but whatever the first outputs depend on runs exactly as it was traced."""
+    """As `evaluate`, but what the first outputs depend on is the forward pass, and is not sparse."""
     outputs = _jaxprs.opened(jaxpr).outvars[:forward_outputs]
     forward = set(map(id, _jaxprs.ancestors(jaxpr, outputs)))
 
     def step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
-        if id(eqn) not in forward:
-            return _step(eqn, operands)
-        arrays = _jaxprs.bind(eqn, [_as_value(x).array for x in operands])
-        return [Value(x, Dense(eqn)) for x in arrays]
+        return (_forward_step if id(eqn) in forward else _step)(eqn, operands)
 
     return [_as_value(x) for x in _jaxprs.interpret(jaxpr, args, step)]
+
+
+def _forward_step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
+    inputs = [_as_value(x) for x in operands]
+    if eqn.primitive.name == "jit" and not _is_placed(eqn, inputs) and may_pool(eqn, inputs):
+        results = _jaxprs.interpret(eqn.params["jaxpr"], inputs, _forward_step)
+        return [_as_value(x)._replace(sparsity=Dense(eqn)) for x in results]
+    arrays = _jaxprs.bind(eqn, [x.array for x in inputs])
+    return [with_product(eqn, inputs, Value(x, Dense(eqn))) for x in arrays]
+
+
+def _is_placed(jit: JaxprEqn, inputs: list[Value]) -> bool:
+    shardings = *jit.params["in_shardings"], *jit.params["out_shardings"]
+    on_mesh = mesh_of([x.array for x in inputs]) is not None
+    return on_mesh or any(isinstance(x, jax.sharding.Sharding) for x in shardings)
 
 
 def _step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
     inputs = [_as_value(x) for x in operands]
     known = _RULES.get(eqn.primitive.name)
     results = known(eqn, inputs) if known else None
-    if results is not None:
-        return results
-    arrays = _jaxprs.bind(eqn, [x.array for x in inputs])
-    return [Value(x, Dense(eqn, _hides_lookup(eqn, inputs, x))) for x in arrays]
+    if results is None:
+        arrays = _jaxprs.bind(eqn, [x.array for x in inputs])
+        results = [Value(x, Dense(eqn, _hides_lookup(eqn, inputs, x))) for x in arrays]
+    return [with_product(eqn, inputs, x) for x in results]
 
 
 def _as_value(x: Any) -> Value:

@@ -11,20 +11,27 @@ from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
 from .._backend import Entries
-from .._backend.entries import concatenate
+from .._backend.entries import concatenate, expand
 from .._rows.indices import count_rows, ravel
 from .._rows.regroup import regroup
+from .products import Product
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scatter:
-    """`values[i]`, added into zeros at `indices[i]`. An index outside the array adds nothing."""
+    """`values[i]`, added into zeros at `indices[i]`. An index outside the array adds nothing.
+
+    It may be factored, as Entries may. A function that is linear in each row and the same for all
+    can be applied to `values` even so. Any other needs `expanded()`.
+    """
 
     indices: Array  # int32, [n, k]
     values: Array  # [n, *shape[k:]]
     # False for the rows of a static slice.
     looked_up: bool = dataclasses.field(default=True, metadata={"static": True})
+    source: Array | None = None
+    weights: Array | None = None
 
     @property
     def k(self) -> int:
@@ -32,7 +39,12 @@ class Scatter:
 
     def having(self, indices: Array | None = None, values: Array | None = None) -> "Scatter":
         indices = self.indices if indices is None else indices
-        return Scatter(indices, self.values if values is None else values, self.looked_up)
+        values = self.values if values is None else values
+        return dataclasses.replace(self, indices=indices, values=values)
+
+    def expanded(self) -> "Scatter":
+        values = expand(self.values, self.source, self.weights).astype(self.values.dtype)
+        return Scatter(self.indices, values, self.looked_up)
 
     def inside(self, shape: tuple[int, ...]) -> Array:
         sizes = jnp.array(shape[: self.k], jnp.int32)[None, :]
@@ -40,7 +52,7 @@ class Scatter:
 
     def finer(self, k: int) -> "Scatter":
         """The same entries with at least k sparse dimensions."""
-        scatter = self
+        scatter = self.expanded() if self.k < k else self
         while scatter.k < k:
             count, size, *rest = scatter.values.shape
             column = jnp.tile(jnp.arange(size, dtype=jnp.int32), count)[:, None]
@@ -79,10 +91,11 @@ Sparsity = ScatterSum | Dense
 
 
 class Value(NamedTuple):
-    """An array and its sparsity. Both are always traced; whichever goes unused is dead code."""
+    """An array, its sparsity and maybe its factors. All are traced; what goes unused is dead code."""
 
     array: Any
     sparsity: Sparsity
+    product: Product | None = None
 
 
 def is_zero(sparsity: Sparsity) -> bool:
@@ -124,7 +137,8 @@ def to_entries(sparsity: ScatterSum, shape: tuple[int, ...], dtype: DTypeLike) -
 
 def _entries(scatter: Scatter, shape: tuple[int, ...]) -> Entries:
     count = count_rows(shape[: scatter.k])
-    return Entries(ravel(scatter.indices, shape[: scatter.k]), scatter.values, count, summed=False)
+    ids = ravel(scatter.indices, shape[: scatter.k])
+    return Entries(ids, scatter.values, count, False, scatter.source, scatter.weights)
 
 
 def indices_under(corners: Array, window: Sequence[int], fits: Array) -> Array:

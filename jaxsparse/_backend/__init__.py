@@ -1,6 +1,6 @@
 """Everything that touches a table: looking rows up, summing duplicates, and stepping rows."""
 
-from .entries import MAX_ROWS, Entries
+from .entries import MAX_ROWS, Entries, along_rows
 from .job import Bags, Job, Result, RowDots
 from .kernels import cpu_backend
 from .mesh import full_like, mesh_of, replicated, shard_like, take, use_mesh_of
@@ -9,6 +9,7 @@ from .precision import is_half, round_to, widen, widened
 from .protocol import dot_rows
 from .rule import IDENTITY, Rule, Slot, Step
 from .sharded import add_rows, coalesce, read_rows, step, sum_bags, write_rows
+from .xla import rows_of, segments_of
 
 __all__ = [
     "IDENTITY",
@@ -22,6 +23,7 @@ __all__ = [
     "Slot",
     "Step",
     "add_rows",
+    "along_rows",
     "coalesce",
     "cpu_backend",
     "dot_rows",
@@ -32,6 +34,8 @@ __all__ = [
     "read_rows",
     "replicated",
     "round_to",
+    "rows_of",
+    "segments_of",
     "shard_like",
     "step",
     "sum_bags",

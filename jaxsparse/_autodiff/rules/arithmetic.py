@@ -84,7 +84,7 @@ def _reduce_sum(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
     sparsity, shape, axes = inputs[0].sparsity, shape_of(eqn.invars[0]), eqn.params["axes"]
     if not isinstance(sparsity, ScatterSum) or sparsity.carries or not sparsity.scatters:
         return None
-    scatters = [_summed(scatter, shape, axes) for scatter in sparsity.scatters]
+    scatters = [_summed(scatter.expanded(), shape, axes) for scatter in sparsity.scatters]
     total = jnp.zeros(shape_of(eqn.outvars[0]), scatters[0].values.dtype)
     for scatter in scatters:
         if scatter.k == 0:
@@ -132,7 +132,7 @@ def _with_operand(
     def combined(scatter: Scatter) -> Scatter:
         at = operand
         if jnp.ndim(operand):
-            at = take(operand, tuple(scatter.indices.T))
+            scatter, at = scatter.expanded(), take(operand, tuple(scatter.indices.T))
         return scatter.having(values=f(scatter.values, at))
 
     return each(eqn, sparsity, combined)

@@ -32,9 +32,8 @@ def _jit(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         # The inside of a jax.numpy function has no line of the user's, but the call has.
         cause = x.sparsity.cause if isinstance(x.sparsity, Dense) else None
         if cause and not _jaxprs.source_line(cause):
-            return Value(
-                x.array, Dense(cause.replace(source_info=eqn.source_info), x.sparsity.looked_up)
-            )
+            cause = cause.replace(source_info=eqn.source_info)
+            return x._replace(sparsity=Dense(cause, x.sparsity.looked_up))
         return x
 
     inputs = list(map(constrained, inputs, eqn.params["in_shardings"]))
@@ -142,8 +141,8 @@ def _merged(eqn: JaxprEqn, sparsities: Sequence[Sparsity]) -> Sparsity:
 
 def _padding(sparsity: Any) -> ScatterSum:
     def nothing(scatter: Scatter) -> Scatter:
-        indices, values = scatter.indices, scatter.values
-        return scatter.having(jnp.full_like(indices, -1), jnp.zeros_like(values))
+        zeros = jax.tree.map(jnp.zeros_like, scatter)
+        return zeros.having(jnp.full_like(scatter.indices, -1))
 
     return ScatterSum(tuple(map(nothing, sparsity.scatters)), sparsity.carries)
 
@@ -160,14 +159,16 @@ def _settled(eqn: JaxprEqn, sparsity: Sparsity) -> Sparsity:
 
 def _unstacked(sparsity: Sparsity, iteration_is_axis: bool) -> Sparsity:
     def flat(scatter: Scatter) -> Scatter:
-        indices, values = scatter.indices, scatter.values
+        indices, source, weights = scatter.indices, scatter.source, scatter.weights
         if iteration_is_axis:
             iteration = lax.broadcasted_iota(jnp.int32, (*indices.shape[:2], 1), 0)
             indices = jnp.concatenate([iteration, indices], axis=2)
-        count = math.prod(indices.shape[:2])
-        return scatter.having(
-            indices.reshape(count, indices.shape[2]), values.reshape(count, *values.shape[2:])
-        )
+        if source is not None:
+            rows = scatter.values.shape[1]
+            first = lax.broadcasted_iota(jnp.int32, source.shape, 0) * rows
+            source = jnp.where((source >= 0) & (source < rows), first + source, -1)
+        stacked = Scatter(indices, scatter.values, scatter.looked_up, source, weights)
+        return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), stacked)
 
     return (
         sparsity if isinstance(sparsity, Dense) else ScatterSum(tuple(map(flat, sparsity.scatters)))

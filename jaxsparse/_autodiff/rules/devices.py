@@ -20,6 +20,7 @@ def _psum(eqn: JaxprEqn, *operands: Value) -> list[Sparsity]:
         return [blocked(eqn, [x.sparsity]) for x in operands]
 
     def from_all(scatter: Scatter) -> Scatter:
+        scatter = scatter.expanded()
         return scatter.having(gathered(scatter.indices, axes), gathered(scatter.values, axes))
 
     return [each(eqn, x.sparsity, from_all) for x in operands]

@@ -123,6 +123,8 @@ def _reshaped(eqn: JaxprEqn, sparsity: Sparsity, old: Shape, new: Shape) -> Spar
         count = math.prod(old[: scatter.k])
         rows = jnp.where(scatter.inside(old), ravel(scatter.indices, old[: scatter.k]), count)
         k = cuts[count]
-        return scatter.having(unravel(rows, new[:k]), scatter.values.reshape(len(rows), *new[k:]))
+        return scatter.having(
+            unravel(rows, new[:k]), scatter.values.reshape(len(scatter.values), *new[k:])
+        )
 
     return each(eqn, sparsity, reshaped)

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Literal
 from ..._backend import MAX_ROWS, replicated
 from ..._jaxprs import shape_of
 from ..interpreter import sparsity_rule
+from ..products import rows_of
 from ..sparsity import (
     Dense,
     Scatter,
@@ -32,6 +33,14 @@ def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) 
     numbers, shape = eqn.params["dimension_numbers"], shape_of(eqn.outvars[0])
     batch_shape = shape_of(eqn.invars[1])[:-1]
     count = math.prod(batch_shape)
+    clip = eqn.params["mode"] == lax.GatherScatterMode.CLIP
+    whole_rows = lax.ScatterDimensionNumbers((len(batch_shape),), (0,), (0,))
+    if numbers == whole_rows and updates.product and updates.array.shape[-1:] == shape[1:]:
+        rows = rows_of(updates.product, updates.array.dtype)
+        if rows is not None:
+            ids = _within(indices.array.reshape(count, 1), shape[0] - 1, clip=clip)
+            factored = Scatter(ids, rows.values, True, rows.source, rows.weights)
+            return add(eqn, operand.sparsity, ScatterSum((factored,)))
 
     window_axes = list(numbers.update_window_dims)
     batch_axes = [axis for axis in range(updates.array.ndim) if axis not in window_axes]
@@ -50,7 +59,6 @@ def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) 
         numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
     ):
         starts[axis] = lax.broadcasted_iota(jnp.int32, batch_shape, source).reshape(count)
-    clip = eqn.params["mode"] == lax.GatherScatterMode.CLIP
     return add(eqn, operand.sparsity, _blocks(eqn, blocks, starts, clip=clip))
 
 
