@@ -23,6 +23,7 @@ class Contender:
     slow: bool = False
     first_step_only: bool = False  # For another algorithm than the peer's, which starts alike.
     tolerance: float = 2e-3
+    temporaries: float | None = None  # Of a compiled step, over ids × width × 4 bytes.
 
 
 @dataclasses.dataclass
@@ -32,6 +33,7 @@ class Timing:
     first_step_s: float  # Compilation, mostly.
     steps: int
     distance: float | None  # From the peer's tables, over the distance that those moved.
+    temporaries: float | None
 
 
 def race(contenders: Mapping[str, Contender], peer: str, rounds: int) -> dict[str, Timing]:
@@ -55,7 +57,8 @@ def race(contenders: Mapping[str, Contender], peer: str, rounds: int) -> dict[st
 
     def summary(name: str) -> Timing:
         low, median, high = 1e3 * np.percentile(samples[name], [25, 50, 75])
-        return Timing(median, (low, high), first[name], len(samples[name]), distances.get(name))
+        steps, temporaries = len(samples[name]), contenders[name].temporaries
+        return Timing(median, (low, high), first[name], steps, distances.get(name), temporaries)
 
     return {name: summary(name) for name in contenders}
 

@@ -37,6 +37,10 @@ def _inputs(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([g.ids.reshape(EXAMPLES, BAG) for g in batch]), batch[0].values[:EXAMPLES, :1]
 
 
+def _layer(kind: str) -> type[nn.EmbeddingBag]:
+    return jaxsparse_torch.EmbeddingBag if kind == "bridge" else nn.EmbeddingBag
+
+
 def recommender_in_jax(batches: list[Batch]) -> Contender:
     """26 tables pooled by sums, then an MLP, all under Adagrad."""
     tx = jaxsparse.adagrad(RATE, 0.0, EPS, eps_in_sqrt=False)
@@ -48,8 +52,7 @@ def recommender_in_jax(batches: list[Batch]) -> Contender:
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def update(params: Any, state: Any, batch: Any) -> Any:
-        updates, state = tx.update(jaxsparse.grad(loss)(params, *batch), state)
-        return jaxsparse.apply_updates(params, updates), state
+        return jaxsparse.apply_gradients(tx, jaxsparse.grad(loss)(params, *batch), state, params)
 
     params = [jnp.zeros((rows, MANY.width)) for rows in MANY.rows], list(map(jnp.array, _layers()))
     state, inputs = tx.init(params), jax.tree.map(jnp.array, list(map(_inputs, batches)))
@@ -63,7 +66,7 @@ def recommender_in_jax(batches: list[Batch]) -> Contender:
 
 
 def recommender_in_torch(batches: list[Batch], kind: str) -> Contender:
-    """The same model, with torch's Adagrad, the bridge's, or FBGEMM's tables."""
+    """The same model, with torch's layers and Adagrad, the bridge's, or FBGEMM's tables."""
     hidden, out = layers = [torch.tensor(w, device=DEVICE, requires_grad=True) for w in _layers()]
     inputs = [
         (torch.tensor(i, device=DEVICE).long(), torch.tensor(t, device=DEVICE))
@@ -74,9 +77,13 @@ def recommender_in_torch(batches: list[Batch], kind: str) -> Contender:
         tables, trained = module.split_embedding_weights(), layers
         offsets = torch.arange(0, len(tables) * MANY.ids + 1, BAG)
     else:
-        tables = [
-            torch.zeros(rows, MANY.width, device=DEVICE, requires_grad=True) for rows in MANY.rows
+        bags = [
+            _layer(kind).from_pretrained(
+                torch.zeros(rows, MANY.width, device=DEVICE), freeze=False, mode="sum", sparse=True
+            )
+            for rows in MANY.rows
         ]
+        tables = [bag.weight for bag in bags]
         trained = tables + layers
     build: Any = jaxsparse_torch.Adagrad if kind == "bridge" else torch.optim.Adagrad
     optimizer = build(trained, lr=RATE, eps=EPS)
@@ -84,8 +91,7 @@ def recommender_in_torch(batches: list[Batch], kind: str) -> Contender:
     def pooled(ids: torch.Tensor) -> torch.Tensor:
         if kind == "fbgemm":
             return module(ids.view(-1), offsets)
-        bag = functools.partial(nn.functional.embedding_bag, mode="sum", sparse=True)
-        return torch.cat(list(map(bag, ids, tables)), dim=1)
+        return torch.cat([bag(own) for bag, own in zip(bags, ids, strict=True)], dim=1)
 
     def step(i: int) -> None:
         optimizer.zero_grad()
@@ -99,7 +105,7 @@ def recommender_in_torch(batches: list[Batch], kind: str) -> Contender:
 
 
 def text_classifier(kind: str) -> Contender:
-    """The step of examples/text_classifier_torch.py, with the bridge's Adam or torch's two."""
+    """The step of examples/text_classifier_torch.py, with the bridge's layer and Adam, or torch's."""
     sys.path.append("examples")
     import text_classifier_torch as example
     import text_task
@@ -107,7 +113,7 @@ def text_classifier(kind: str) -> Contender:
     task = text_task.from_command_line(None, "out/unused.png", [])
     batches = list(itertools.islice(text_task.batches(task.train, 0), BATCHES))
     torch.manual_seed(0)
-    model = example.Classifier(task.classes).to(DEVICE)
+    model = example.Classifier(task.classes, _layer(kind)).to(DEVICE)
     # The two conventions for eps meet only where it is negligible.
     options: Any = {"lr": text_task.LEARNING_RATE, "eps": 1e-14}
     optimizers: list[Any] = [jaxsparse_torch.Adam(model.parameters(), **options)]

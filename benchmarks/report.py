@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from .workloads import SIX
+from .workloads import POOLED, SIX
 
 Group = dict[str, dict[str, Any]]  # workload -> contender -> timing
 _COLOURS = {
@@ -19,7 +19,7 @@ _COLOURS = {
     "fbgemm": "C1",
     "floor": "0.75",
 }
-_COLOURS |= {"torch": "C3", "dense": "C5"}
+_COLOURS |= {"torch": "C3", "dense": "C5", "one call": "C0", "two calls": "C9", "plain": "C4"}
 
 
 def speedup(timings: dict[str, Any], name: str, peer: str | None = None) -> float:
@@ -51,10 +51,10 @@ def _ratios(group: Group) -> str:
     rows = [
         [w, f"{t[peer]['median_ms']:.2f}", *(cell(t, n) for n in others)] for w, t in group.items()
     ]
-    if all(workload.name in group for workload in SIX):
-        means = (statistics.geometric_mean(speedup(group[w.name], n) for w in SIX) for n in others)
+    for six in (six for six in (SIX, POOLED) if all(w.name in group for w in six)):
+        means = (statistics.geometric_mean(speedup(group[w.name], n) for w in six) for n in others)
         rows.insert(
-            len(SIX),
+            len(six),
             ["**geometric mean**", "", *(f"**{m:.{1 if m >= 1 else 3}f}×**" for m in means)],
         )
     return _markdown(["Workload", f"{peer}, ms", *others], rows)
@@ -62,6 +62,7 @@ def _ratios(group: Group) -> str:
 
 def _details(group: Group) -> str:
     header = ["Workload", "Contender", "Median, ms", "Quartiles, ms", "First step, s", "Distance"]
+    header.append("Temporaries, in ids × width × 4 bytes")
     rows = (
         [
             workload,
@@ -70,6 +71,7 @@ def _details(group: Group) -> str:
             "{:.3f} to {:.3f}".format(*t["quartiles_ms"]),
             f"{t['first_step_s']:.2f}",
             "" if t["distance"] is None else f"{t['distance']:.0e}",
+            "" if t.get("temporaries") is None else f"{t['temporaries']:.2f}",
         ]
         for workload, timings in group.items()
         for name, t in timings.items()

@@ -5,7 +5,7 @@ import gc
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,9 +13,20 @@ import jax.numpy as jnp
 
 import jaxsparse
 
-from . import floor, jax_steps, models, torch_steps
+from . import floor, jax_steps, models, pooled_steps, torch_steps
 from .measure import Contender, race
-from .workloads import BATCH_SWEEP, MANY, RECSYS, SIX, TABLE_SWEEP, Batch, Workload
+from .workloads import (
+    BATCH_SWEEP,
+    HISTORY,
+    MANY,
+    OTHER_SHAPES,
+    POOLED,
+    RECSYS,
+    SIX,
+    TABLE_SWEEP,
+    Batch,
+    Workload,
+)
 
 # A group, a workload, and its contenders' timings. The first contender is the peer.
 Result = tuple[str, str, dict[str, Any]]
@@ -45,6 +56,54 @@ def _all_contenders(rule: str, workload: Workload, batches: list[Batch]) -> dict
     if ON_CPU and floor.kernel():
         contenders["floor"] = floor.floor(*args)
     return contenders
+
+
+def _pooled_race(
+    rule: str, workload: Workload, paths: Iterable[str], rounds: int
+) -> dict[str, Any]:
+    """Against FBGEMM if it has the rule, and otherwise against torch or our first path."""
+    args, contenders = (rule, workload, workload.batches()), {}
+    if rule == "adam":
+        contenders["torch"] = pooled_steps.in_torch(*args, "torch")
+    elif torch_steps.HAS_FBGEMM:
+        contenders["fbgemm"] = pooled_steps.in_torch(*args, "fbgemm")
+    contenders |= {path: pooled_steps.in_jax(*args, path) for path in paths}
+    contenders["bridge"] = pooled_steps.in_torch(*args, "bridge")
+    if ON_CPU and floor.kernel():
+        contenders["floor"] = floor.floor(*args)
+    return _race(contenders, rounds)
+
+
+def pooled(rounds: int) -> Iterator[Result]:
+    paths = "one call", "two calls", "plain"
+    for workload in POOLED:
+        yield "pooled", workload.name, _pooled_race("rowwise_adagrad", workload, paths, rounds)
+
+
+def pooled_adam(rounds: int) -> Iterator[Result]:
+    for workload in POOLED:
+        timings = _pooled_race("adam", workload, ["one call", "two calls"], max(rounds // 2, 1))
+        yield "pooled adam", workload.name, timings
+
+
+def shapes(rounds: int) -> Iterator[Result]:
+    for workload in OTHER_SHAPES:
+        timings = _pooled_race(
+            "rowwise_adagrad", workload, ["one call", "two calls"], max(rounds // 2, 1)
+        )
+        yield "pooled, other shapes", workload.name, timings
+
+
+def options(rounds: int) -> Iterator[Result]:
+    args = "rowwise_adagrad", HISTORY, HISTORY.batches()
+    paths = "one call", "offsets", "segments", "weighted", "clipped"
+    yield (
+        "pooled options",
+        HISTORY.name,
+        _race({p: pooled_steps.in_jax(*args, p) for p in paths}, rounds),
+    )
+    contenders = {part: pooled_steps.clipping(part) for part in ("step", "clip")}
+    yield "bridge clipping", "512 bags of 32", _race(contenders, rounds)
 
 
 def optimizers(rounds: int) -> Iterator[Result]:
@@ -88,5 +147,16 @@ def scaling(_: int) -> Iterator[Result]:
 
 
 SUITES: dict[str, Callable[[int], Iterator[Result]]] = {
-    suite.__name__: suite for suite in (optimizers, sweeps, training, exact, scaling)
+    suite.__name__: suite
+    for suite in (
+        pooled,
+        pooled_adam,
+        shapes,
+        options,
+        optimizers,
+        sweeps,
+        training,
+        exact,
+        scaling,
+    )
 }

@@ -16,7 +16,7 @@ from .workloads import Batch, Workload
 
 DEVICE = "cuda" if torch.cuda.is_available() and jax.default_backend() == "gpu" else "cpu"
 HAS_FBGEMM = importlib.util.find_spec("fbgemm_gpu") is not None and DEVICE == "cpu"
-_NAMES = {"adam": "SparseAdam", "adagrad": "Adagrad", "rowwise_adagrad": "RowWiseAdagrad"}
+NAMES = {"adam": "SparseAdam", "adagrad": "Adagrad", "rowwise_adagrad": "RowWiseAdagrad"}
 
 
 def wait() -> None:
@@ -25,11 +25,11 @@ def wait() -> None:
 
 
 def stock(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
-    return _optimizer(getattr(torch.optim, _NAMES[rule]), workload, batches)
+    return _optimizer(getattr(torch.optim, NAMES[rule]), workload, batches)
 
 
 def bridge(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
-    return _optimizer(getattr(jaxsparse_torch, _NAMES[rule]), workload, batches)
+    return _optimizer(getattr(jaxsparse_torch, NAMES[rule]), workload, batches)
 
 
 def _optimizer(build: Callable[..., Any], workload: Workload, batches: list[Batch]) -> Contender:

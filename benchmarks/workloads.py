@@ -24,13 +24,19 @@ class Workload:
     width: int
     ids: int
     zipf: bool = True
+    bag: int | None = (
+        None  # With a bag's size, a batch has ids [bags, bag] and a target for each bag.
+    )
 
     def batches(self) -> list[Batch]:
         rng = np.random.default_rng(0)
         tables = [self.draw_ids(rng, rows) for rows in self.rows]
+        shape = (self.ids,) if self.bag is None else (self.ids // self.bag, self.bag)
         return [
             [
-                Gradient(ids[i], rng.standard_normal((self.ids, self.width), np.float32))
+                Gradient(
+                    ids[i].reshape(shape), rng.standard_normal((shape[0], self.width), np.float32)
+                )
                 for ids in tables
             ]
             for i in range(BATCHES)
@@ -58,4 +64,30 @@ TABLE_SWEEP = tuple(Workload(f"10^{e} rows", (10**e,), 16, 16_384) for e in rang
 BATCH_SWEEP = tuple(
     dataclasses.replace(RECSYS, name=f"{factor}x batch", ids=factor * RECSYS.ids)
     for factor in (1, 2, 5, 10)
+)
+
+
+def _pooled(
+    name: str, rows: list[int], width: int, bags: int, bag: int, zipf: bool = True
+) -> Workload:
+    return Workload(name, tuple(rows), width, bags * bag, zipf, bag)
+
+
+HISTORY = _pooled("history", [1_000_000], 64, 2_048, 20)
+POOLED = (
+    HISTORY,
+    _pooled("long", [1_000_000], 128, 1_024, 80),
+    _pooled("text", [2_000_000], 32, 256, 100),
+    _pooled("uniform", [1_000_000], 64, 2_048, 20, zipf=False),
+    _pooled("single", [1_000_000], 64, 8_192, 1),
+    _pooled("many", [100_000] * 26, 32, 2_048, 5),
+)
+OTHER_SHAPES = (
+    _pooled("width 8", [4_000_000], 8, 4_096, 10),
+    _pooled("width 48", [1_000_000], 48, 1_024, 30),
+    _pooled("width 100", [500_000], 100, 512, 50),
+    _pooled("width 256", [200_000], 256, 1_024, 8),
+    _pooled("8 tables", [200_000] * 8, 16, 1_024, 3),
+    _pooled("small batch", [1_000_000], 64, 128, 10),
+    _pooled("10x history", [1_000_000], 64, 20_480, 20),
 )

@@ -44,8 +44,7 @@ def accuracy(params: Params, split: Split) -> float:
 def make_step(tx: optax.GradientTransformation, grad: Callable[..., Any]) -> Callable[..., Any]:
     @functools.partial(jax.jit, donate_argnums=(0, 1))  # Donation lets the table change in place.
     def step(params: Params, state: Any, batch: Split) -> tuple[Params, Any]:
-        updates, state = tx.update(grad(loss)(params, batch), state, params)
-        return optax.apply_updates(params, updates), state
+        return jaxsparse.apply_gradients(tx, grad(loss)(params, batch), state, params)
 
     return step
 

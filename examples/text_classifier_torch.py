@@ -1,4 +1,4 @@
-"""The text classifier in PyTorch. Only the line that builds the optimizer differs from stock torch."""
+"""The text classifier in PyTorch. Only the names of the bag and the optimizer differ from torch's."""
 
 import statistics
 import time
@@ -13,10 +13,12 @@ from text_task import LEARNING_RATE, ROWS, WIDTH, Split
 
 
 class Classifier(nn.Module):
-    def __init__(self, classes: int) -> None:
+    def __init__(
+        self, classes: int, layer: type[nn.EmbeddingBag] = jaxsparse_torch.EmbeddingBag
+    ) -> None:
         super().__init__()
         zeros = torch.zeros(ROWS, WIDTH)
-        self.bag = nn.EmbeddingBag.from_pretrained(zeros, freeze=False, mode="mean", sparse=True)
+        self.bag = layer.from_pretrained(zeros, freeze=False, mode="mean", sparse=True)
         self.head = nn.Linear(WIDTH, classes)
 
     def forward(self, ids: Tensor) -> Tensor:

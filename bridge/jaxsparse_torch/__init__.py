@@ -10,6 +10,7 @@ if typing.TYPE_CHECKING:
     from ._adam import Adam, AdamW, SparseAdam
     from ._clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
     from ._convert import to_jax, to_torch
+    from ._embedding_bag import EmbeddingBag
     from ._exact_adamw import ExactAdamW
     from ._optax import OptaxOptimizer
     from ._sgd import SGD
@@ -19,6 +20,7 @@ _MODULES = {
     "_adam": ("Adam", "AdamW", "SparseAdam"),
     "_clipping": ("clip_grad_norm_", "clip_grad_value_", "get_total_norm"),
     "_convert": ("to_jax", "to_torch"),
+    "_embedding_bag": ("EmbeddingBag",),
     "_exact_adamw": ("ExactAdamW",),
     "_optax": ("OptaxOptimizer",),
     "_sgd": ("SGD",),
@@ -29,6 +31,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "EmbeddingBag",
     "ExactAdamW",
     "OptaxOptimizer",
     "RowWiseAdagrad",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
 
+from . import _pooling
 from ._gradients import CooGrad, arithmetic_dtype, gradient_of, plain, weights_of
 from ._stepping import coalesced
 
@@ -25,7 +26,7 @@ def get_total_norm(
     >>> jaxsparse_torch.get_total_norm([torch.tensor([0.0, 3.0]).to_sparse(), torch.tensor([4.0])])
     tensor(5.)
     """
-    values = [_summed(plain(tensor), tensor.shape) for tensor in _listed(tensors)]
+    values = [_entries(_summed(plain(x), x.shape), x.shape) for x in _listed(tensors)]
     return _total_norm(values, float(norm_type), error_if_nonfinite, foreach)
 
 
@@ -49,11 +50,22 @@ def clip_grad_norm_(
     tensor(200.)
     """
     params = _with_gradients(parameters)
-    values = [_summed(gradient_of(param), weights_of(param).shape) for param in params]
+    grads = [_summed(gradient_of(param), weights_of(param).shape) for param in params]
+    values = [_entries(grad, weights_of(p).shape) for grad, p in zip(grads, params, strict=True)]
     norm = _total_norm(values, float(norm_type), error_if_nonfinite, foreach)
     factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
-    for param in params:
-        _change(param, lambda values: values.mul_(factor.to(values.device)), summed=False)
+
+    def scale(values: Tensor) -> Tensor:
+        # On the CPU, looking at the factor costs nothing.
+        return values if factor.is_cpu and factor == 1 else values.mul_(factor.to(values.device))
+
+    for param, grad in zip(params, grads, strict=True):
+        if isinstance(grad, CooGrad) and _may_become(param, grad):
+            param.grad = CooGrad(grad.indices, scale(grad.values)).to_coo(
+                param.shape, coalesced=True
+            )
+        else:
+            _change(param, scale, summed=False)
     return norm
 
 
@@ -85,12 +97,34 @@ def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [param for param in _listed(parameters) if param.grad is not None]
 
 
-def _summed(grad: Tensor | CooGrad, shape: torch.Size) -> list[Tensor]:
+def _summed(grad: Tensor | CooGrad, shape: torch.Size) -> Tensor | CooGrad:
+    """In at least float32."""
+    if isinstance(grad, CooGrad):
+        return _coalesced(grad, shape or torch.Size([1]))
+    return grad.to(arithmetic_dtype(grad.dtype))
+
+
+def _coalesced(grad: CooGrad, shape: torch.Size) -> CooGrad:
+    """Each row once, in memory of its own."""
+    if _pooling.can_coalesce(grad, shape):
+        return _pooling.coalesce(grad, shape[0])
+    indices, values = coalesced(grad, shape)
+    return CooGrad(indices, values.clone())
+
+
+def _entries(summed: Tensor | CooGrad, shape: torch.Size) -> list[Tensor]:
     """Tensors that hold the dense equivalent's entries, with one zero for all the absent ones."""
-    if not isinstance(grad, CooGrad):
-        return [grad.to(arithmetic_dtype(grad.dtype))]
-    values = coalesced(grad, shape or (1,)).values
+    if not isinstance(summed, CooGrad):
+        return [summed]
+    values = summed.values
     return [values, values.new_zeros(1)] if values.numel() < shape.numel() else [values]
+
+
+def _may_become(param: Tensor, summed: CooGrad) -> bool:
+    """Whether `.grad` can be the sum, which spares the step its sort. Half precision would round it."""
+    grad = param.grad
+    plain_coo = type(grad) is Tensor and grad.is_sparse and param.layout == torch.strided
+    return plain_coo and grad is not None and grad.dtype == summed.values.dtype
 
 
 def _total_norm(
@@ -113,6 +147,8 @@ def _change(param: Tensor, in_place: Callable[[Tensor], Tensor], *, summed: bool
         in_place(grad.values())
     else:
         rows = CooGrad(grad._indices(), grad._values())
-        indices, values = coalesced(rows, grad.shape) if summed else rows
-        values = in_place(values.clone()).to(grad.dtype)
+        indices, values = (
+            _coalesced(rows, grad.shape) if summed else (rows.indices, rows.values.clone())
+        )
+        values = in_place(values).to(grad.dtype)
         param.grad = CooGrad(indices, values).to_coo(grad.shape, summed or grad.is_coalesced())

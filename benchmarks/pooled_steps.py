@@ -1,0 +1,143 @@
+"""The whole embedding step: pool each table's bags, take a squared error's gradient, and update."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+from jax import Array
+from torch import Tensor, nn
+
+import jaxsparse
+import jaxsparse_torch
+
+from . import torch_steps
+from .jax_steps import EPS, LAZY, RATE, flat
+from .measure import Contender
+from .torch_steps import DEVICE
+from .workloads import BATCHES, Batch, Workload
+
+
+def _by_offsets(table: Array, ids: Array, layout: Array) -> Array:
+    return jaxsparse.embedding_bag(table, ids.reshape(-1), offsets=layout)
+
+
+def _by_segment(table: Array, ids: Array, layout: Array) -> Array:
+    return jaxsparse.embedding_bag(
+        table, ids.reshape(-1), segment_ids=layout, num_segments=len(ids)
+    )
+
+
+# Where a path differs from embedding_bag(table, ids): its lookup, and the array that this also
+# takes, for a batch of this shape. That array is an argument of the step, as it is in real use.
+_LOOKUPS: dict[str, tuple[Callable[..., Array], Callable[[int, int], Array | None]]] = {
+    "plain": (lambda table, ids, _: table[ids].sum(1), lambda bags, size: None),
+    "offsets": (_by_offsets, lambda bags, size: jnp.arange(bags + 1) * size),
+    "segments": (_by_segment, lambda bags, size: jnp.arange(bags * size) // size),
+    "weighted": (jaxsparse.embedding_bag, lambda bags, size: jnp.ones((bags, size))),
+}
+
+
+def _targets(batch: Batch) -> np.ndarray:
+    return np.concatenate([table.values for table in batch], axis=1)
+
+
+def in_jax(rule: str, workload: Workload, batches: list[Batch], path: str) -> Contender:
+    """The README's step is the path "one call"."""
+    lookup, make_extra = _LOOKUPS.get(path, (jaxsparse.embedding_bag, lambda bags, size: None))
+    tx: optax.GradientTransformation = LAZY[rule]
+    if path == "clipped":  # It does all the work of clipping, by a factor of 1.
+        tx = optax.chain(jaxsparse.clip_by_global_norm(1e30), tx)
+
+    def loss(tables: list[Array], ids: list[Array], extra: Array | None, targets: Array) -> Array:
+        pooled = [lookup(table, own, extra) for table, own in zip(tables, ids, strict=True)]
+        return jnp.sum((jnp.concatenate(pooled, axis=1) - targets) ** 2)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def update(tables: list[Array], state: Any, batch: Any) -> Any:
+        value, grads = jaxsparse.value_and_grad(loss)(tables, *batch)
+        if path in ("two calls", "plain"):
+            updates, state = tx.update(grads, state, tables)
+            return jaxsparse.apply_updates(tables, updates), state, value
+        return *jaxsparse.apply_gradients(tx, grads, state, tables), value
+
+    tables = [jnp.zeros((rows, workload.width)) for rows in workload.rows]
+    extra = make_extra(*batches[0][0].ids.shape)
+    inputs = [
+        ([jnp.array(t.ids) for t in batch], extra, jnp.array(_targets(batch))) for batch in batches
+    ]
+    state = tx.init(tables)
+    memory = update.lower(tables, state, inputs[0]).compile().memory_analysis()
+    assert memory is not None
+
+    def step(i: int) -> None:
+        nonlocal tables, state
+        tables, state, _ = update(tables, state, inputs[i])
+        for table in tables:
+            table.block_until_ready()
+
+    rows_bytes = len(workload.rows) * workload.ids * workload.width * 4
+    return Contender(step, lambda: flat(tables), temporaries=memory.temp_size_in_bytes / rows_bytes)
+
+
+def in_torch(rule: str, workload: Workload, batches: list[Batch], kind: str) -> Contender:
+    """With torch's layer and optimizer, the bridge's, or FBGEMM's table-batched embedding."""
+    targets = [torch.tensor(_targets(batch), device=DEVICE) for batch in batches]
+    ids = [
+        torch.tensor(np.stack([t.ids for t in batch]), device=DEVICE).long() for batch in batches
+    ]
+    if kind == "fbgemm":
+        module = torch_steps.fbgemm_tables(rule, workload)
+        offsets = torch.arange(0, ids[0].numel() + 1, ids[0].shape[-1])
+
+        def fused_step(i: int) -> None:
+            _squared_error(module(ids[i].view(-1), offsets), targets[i]).backward()
+
+        return Contender(fused_step, lambda: flat(module.split_embedding_weights()))
+
+    layers, optimizers = (
+        (jaxsparse_torch, jaxsparse_torch) if kind == "bridge" else (nn, torch.optim)
+    )
+    bags = [
+        layers.EmbeddingBag.from_pretrained(
+            torch.zeros(rows, workload.width, device=DEVICE), freeze=False, mode="sum", sparse=True
+        )
+        for rows in workload.rows
+    ]
+    build = getattr(optimizers, torch_steps.NAMES[rule])
+    optimizer = build([bag.weight for bag in bags], lr=RATE, eps=EPS)
+
+    def step(i: int) -> None:
+        optimizer.zero_grad()
+        pooled = [bag(own) for bag, own in zip(bags, ids[i], strict=True)]
+        _squared_error(torch.cat(pooled, 1) if len(bags) > 1 else pooled[0], targets[i]).backward()
+        optimizer.step()
+        torch_steps.wait()
+
+    return Contender(step, lambda: flat([bag.weight.detach().cpu() for bag in bags]))
+
+
+def _squared_error(pooled: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.mse_loss(pooled, targets, reduction="sum")
+
+
+def clipping(part: str) -> Contender:
+    """The bridge's "clip", or its SparseAdam's "step", on the gradient of torch's own layer."""
+    torch.manual_seed(0)
+    bag = nn.EmbeddingBag(100_000, 64, mode="sum", sparse=True, device=DEVICE)
+    optimizer = jaxsparse_torch.SparseAdam(bag.parameters())
+    ids = torch.randint(100_000, (BATCHES, 512, 32), device=DEVICE)
+
+    def prepare(i: int) -> None:
+        optimizer.zero_grad()
+        bag(ids[i]).square().sum().backward()
+
+    def step(_: int) -> None:
+        optimizer.step() if part == "step" else jaxsparse_torch.clip_grad_norm_(bag.weight, 1.0)
+        torch_steps.wait()
+
+    return Contender(step, None, prepare)

@@ -1,0 +1,173 @@
+"""torch's EmbeddingBag, pooled on the kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from . import _pooling
+from ._checks import FLOATS, check_tensor
+from ._gradients import arithmetic_dtype
+from ._pooling import INTEGERS, Bags, suits_kernels
+
+
+class EmbeddingBag(nn.EmbeddingBag):
+    """A drop-in for `torch.nn.EmbeddingBag`, whose gradient has each touched row once.
+
+    The arguments, `state_dict` and `from_pretrained` are torch's, but `sparse` is `True` by default.
+    Neither pass stores a row for each id. The gradient is an ordinary COO tensor, so clipping,
+    `GradScaler`, DDP and any optimizer work. Half precision is summed in float32 and rounded once.
+    An id outside the table raises `IndexError`, and offsets out of order `ValueError`.
+
+    The kernels cover the modes `sum` and `mean` with `sparse=True`, for a contiguous table on the
+    CPU. torch's own code runs the rest: `max`, `max_norm`, `scale_grad_by_freq`, nested input, other
+    devices, and `torch.compile`.
+
+    >>> bag = jaxsparse_torch.EmbeddingBag.from_pretrained(torch.ones(9, 1), freeze=False, mode="sum")
+    >>> bag(torch.tensor([[3, 3], [3, 5]])).sum().backward()
+    >>> bag.weight.grad._indices().tolist(), bag.weight.grad._values().tolist()
+    ([[3, 5]], [[3.0], [1.0]])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        super().__init__(num_embeddings, embedding_dim, *options, *args, **kwargs)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = True,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> nn.EmbeddingBag:
+        """As torch's, but `sparse` is `True` by default."""
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        return super().from_pretrained(
+            embeddings, freeze, *options, include_last_offset, padding_idx
+        )
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """As torch's: `input` is `[bags, size]`, or flat with the `offsets` at which bags begin."""
+        table, weights = self.weight, per_sample_weights
+        if _is_transformed() or torch.overrides.has_torch_function(
+            (input, table, offsets, weights)
+        ):
+            return super().forward(input, offsets, weights)
+        bounds = None
+        if (
+            offsets is not None
+            and suits_kernels(offsets, INTEGERS)
+            and input.dim() == offsets.dim() == 1
+        ):
+            bounds = _bounds(offsets, len(input), self.include_last_offset)
+        shaped = input.dim() == 2 if offsets is None else bounds is not None and len(bounds) > 1
+        if not (shaped and self._is_covered(table, input, weights)):
+            return super().forward(input, offsets, weights)
+        count = len(input) if bounds is None else len(bounds) - 1
+        bags = Bags.of(input, bounds, count, len(table), self.padding_idx)
+        pooled = _SumBags.apply(table, weights, bags)
+        if self.mode == "mean":
+            equal = bounds is None and self.padding_idx is None
+            pooled = pooled / (input.shape[1] if equal else bags.sizes().clamp_(min=1))
+        return pooled.to(table.dtype)
+
+    def _is_covered(self, table: Tensor, ids: Tensor, weights: Tensor | None) -> bool:
+        """Mistakes are not covered either, and so get torch's own errors."""
+        return (
+            self.sparse
+            and self.max_norm is None
+            and not self.scale_grad_by_freq
+            and (self.mode == "sum" or (self.mode == "mean" and weights is None))
+            and suits_kernels(table)
+            and table.dim() == 2
+            and table.is_contiguous()
+            and suits_kernels(ids, INTEGERS)
+            and (
+                weights is None
+                or (
+                    suits_kernels(weights)
+                    and (weights.shape, weights.dtype) == (ids.shape, table.dtype)
+                )
+            )
+            and _pooling.has_kernels()
+        )
+
+
+def _is_transformed() -> bool:
+    """Whether torch is tracing or transforming the model, and so has to see its operators."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _bounds(offsets: Tensor, size: int, has_last: bool) -> Tensor:
+    """Where each bag begins, and the last ends. torch does not always check, and then reads wildly."""
+    bounds = offsets if has_last else torch.cat([offsets, offsets.new_full((1,), size)])
+    first, last = bounds[0].item(), bounds[-1].item()
+    if first != 0 or last > size or (bounds[1:] < bounds[:-1]).any():
+        raise ValueError(
+            f"offsets must start at 0, never decrease, and not pass the {size} ids, but is {offsets}. "
+            "If these are the bags' lengths, pass lengths.cumsum(0) - lengths."
+        )
+    return bounds.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _flat(weights: Tensor | None, bags: Bags, dtype: torch.dtype) -> Tensor | None:
+    if weights is None:
+        return None
+    check_tensor(weights, "per_sample_weights", FLOATS)
+    return weights.to(arithmetic_dtype(dtype)).contiguous().view(len(bags.ids))
+
+
+class _SumBags(torch.autograd.Function):
+    """Its result and its gradients are in at least float32. Autograd casts the latter as needed."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, weights: Tensor | None, bags: Bags) -> Tensor:
+        ctx.bags, ctx.shape = bags, table.shape
+        if weights is not None:
+            ctx.save_for_backward(weights, table if weights.requires_grad else None)
+        return _pooling.sum_bags(table, bags, _flat(weights, bags, table.dtype))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        weights, table = ctx.saved_tensors or (None, None)
+        grad = grad.to_dense().resolve_neg().contiguous()
+        check_tensor(grad, "The bags' gradient", FLOATS)
+        for_table = for_weights = None
+        if ctx.needs_input_grad[0]:
+            rows = _pooling.table_gradient(
+                grad, ctx.bags, _flat(weights, ctx.bags, grad.dtype), ctx.shape[0]
+            )
+            for_table = rows.to_coo(ctx.shape, coalesced=True)
+        if ctx.needs_input_grad[1]:
+            check_tensor(table, "The table", FLOATS)
+            if table.shape != ctx.shape or arithmetic_dtype(table.dtype) != grad.dtype:
+                raise RuntimeError("The table was replaced before backward. Run forward again.")
+            for_weights = _pooling.weights_gradient(grad, ctx.bags, table.contiguous()).view(
+                weights.shape
+            )
+        return for_table, for_weights, None
