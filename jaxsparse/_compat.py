@@ -10,6 +10,30 @@ def is_traced(*trees: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_stored(x: jax.Array) -> bool:
+    """Whether a traced array is in memory in any case, or only a formula that XLA may never build.
+
+    It is if it is an argument, or comes from a loop or from one of our own steps. What lies beyond
+    the innermost jit cannot be seen, and counts as stored. JAX promises none of these attributes, so
+    their absence counts as stored too, which costs speed at worst; a test notices.
+    """
+    while hasattr(x, "primal"):  # It is being differentiated.
+        x = x.primal
+    eqn = getattr(x, "parent", None)
+    if eqn is None:
+        return True
+    name = eqn.primitive.name
+    if name == "jit":
+        return bool(eqn.params["name"] == "on_rows")
+    if name in ("reshape", "stop_gradient", "pvary"):
+        return all(map(is_stored, getattr(eqn, "in_tracers", ())))
+    return name in ("scan", "while", "cond", "optimization_barrier")
+
+
+def is_ref(x: jax.Array) -> bool:
+    return isinstance(jax.typeof(x), jax.ref.AbstractRef)
+
+
 def varying_axes(x: jax.typing.ArrayLike) -> frozenset[str]:
     """Inside shard_map, the mesh axes along which `x` is typed as differing between devices."""
     return jax.typeof(x).mat.varying

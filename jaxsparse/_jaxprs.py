@@ -8,6 +8,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval
 
+from ._compat import is_traced
 from ._types import Tree
 
 Program: TypeAlias = Jaxpr | ClosedJaxpr
@@ -18,6 +19,7 @@ CALLS = frozenset(
     {"jit", "closed_call", "core_call", "call", "eval_jaxpr"}
     | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 )
+_CONTROL = frozenset({"scan", "while", "cond"})
 REMAT = frozenset({"remat2", "checkpoint"})
 
 _ENTRYWISE = """
@@ -88,7 +90,11 @@ def run_live(closed: ClosedJaxpr, outputs: int) -> list[jax.Array]:
     inner = opened(closed)
     wanted = [i < outputs for i in range(len(inner.outvars))]
     live, _ = partial_eval.dce_jaxpr(inner, wanted, instantiate=True)
-    return jax.core.eval_jaxpr(live, closed.consts)
+    if is_traced(closed.consts) or not any(e.primitive.name in _CONTROL for e in live.eqns):
+        return jax.core.eval_jaxpr(live, closed.consts)
+    # These loops and branches are new at every call, and JAX would keep each one's executable. That
+    # of a function which is dropped at once goes with it.
+    return jax.jit(lambda consts: jax.core.eval_jaxpr(live, consts))(closed.consts)
 
 
 def without_dead_code(compute: Callable[[], Tree]) -> Tree:

@@ -163,7 +163,7 @@ class _SumBags(torch.autograd.Function):
                 grad, ctx.bags, _flat(weights, ctx.bags, grad.dtype), ctx.shape[0]
             )
             for_table = rows.to_coo(ctx.shape, coalesced=True)
-        if ctx.needs_input_grad[1]:
+        if weights is not None and table is not None:
             check_tensor(table, "The table", FLOATS)
             if table.shape != ctx.shape or arithmetic_dtype(table.dtype) != grad.dtype:
                 raise RuntimeError("The table was replaced before backward. Run forward again.")

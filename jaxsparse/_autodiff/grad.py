@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.sparse import BCOO
+from jax.extend.core import JaxprEqn
 
 from .. import _jaxprs
 from .._backend import Entries, use_mesh_of
-from .._compat import is_traced
+from .._compat import is_stored, is_traced
 from .._masks import flagged_parts
 from .._rows import SparseRows
 from .._rows.bcoo import is_bcoo, stored, with_data
@@ -21,7 +22,8 @@ from .._types import Mask, Params, Tree, TreeDef, Updates
 from . import rules  # noqa: F401  Importing them registers them.
 from .interpreter import evaluate_gradient
 from .ordering import order_reads_before_writes
-from .sparsity import Dense, ScatterSum, Value, to_entries
+from .sparsity import LARGE, Dense, ScatterSum, Value, is_zero, to_entries
+from .uses import Uses, uses_of
 
 
 def value_and_grad(
@@ -35,7 +37,8 @@ def value_and_grad(
 
     No table-sized gradient is built for such a leaf. Lookups keep JAX's meaning, so `table[-1]` is
     the last row. A leaf that is unused, or read only by static slices, stays dense. One that is
-    looked up but also used whole is dense, with a warning. A `BCOO` leaf's gradient is a `BCOO` with
+    looked up but gets no gradient, as under `stop_gradient`, has an empty one. One that is looked up
+    but also used whole is dense, with a warning. A `BCOO` leaf's gradient is a `BCOO` with
     the same indices.
 
     Args:
@@ -120,6 +123,8 @@ def _differentiate(
         )
 
     def flat_loss(arrays: list[Array]) -> tuple[Array, list[Array]]:
+        # A copy is free, and keeps it known that the argument is only a formula.
+        arrays = [x if kept else jnp.copy(x) for x, kept in zip(arrays, in_memory, strict=True)]
         result = loss(rebuilt(arrays))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("With has_aux=True, fun must return a pair: (loss, aux).")
@@ -131,7 +136,9 @@ def _differentiate(
         return result[0], [x for x in aux_leaves if is_traced(x)]
 
     arrays = [stored(leaf) for leaf in leaves]
+    in_memory = list(map(is_stored, arrays))
     program = jax.make_jaxpr(jax.value_and_grad(flat_loss, has_aux=True))(arrays)
+    uses = uses_of(program)
 
     def compute() -> tuple[list[Array | None], list[Array | Entries]]:
         first_grad = len(program.out_avals) - len(leaves)
@@ -139,8 +146,10 @@ def _differentiate(
         # Left in, a loss that is not returned would still be computed, to be ordered.
         outputs = [x.array if i or with_value else None for i, x in enumerate(results[:first_grad])]
         grads = [
-            result.array if is_bcoo(leaf) else _choose(path, result, wish, warned)
-            for (path, leaf), result, wish in zip(pairs, results[first_grad:], wishes, strict=True)
+            result.array if is_bcoo(leaf) else _choose(path, result, use, wish, warned)
+            for (path, leaf), result, use, wish in zip(
+                pairs, results[first_grad:], uses, wishes, strict=True
+            )
         ]
         tables = {i: g for i, g in enumerate(grads) if isinstance(g, Entries)}
         if is_traced([arrays[i] for i in tables]):
@@ -161,31 +170,49 @@ def _differentiate(
 
 
 def _choose(
-    path: jax.tree_util.KeyPath, result: Value, wish: bool | None, warned: set[str]
+    path: jax.tree_util.KeyPath, result: Value, uses: Uses, wish: bool | None, warned: set[str]
 ) -> Array | Entries:
     """The form in which a leaf's gradient is returned."""
     array, sparsity = result.array, result.sparsity
-    if wish is False or (wish is None and not sparsity.looked_up):
+    looked_up = sparsity.looked_up or (is_zero(sparsity) and uses.looked_up)
+    if wish is False or (wish is None and not looked_up):
         return array
-    if isinstance(sparsity, ScatterSum) and jnp.ndim(array):
-        return to_entries(sparsity, array.shape, array.dtype)
     name = jax.tree_util.keystr(path) or "the argument"
-    cause = sparsity.cause if isinstance(sparsity, Dense) else None
-    use = f" at {_jaxprs.source_line(cause)} (`{cause.primitive.name}`)" if cause else ""
+
+    def warn_once(message: str) -> None:
+        if name not in warned:
+            warned.add(name)
+            warnings.warn(message, stacklevel=2)
+
+    if isinstance(sparsity, ScatterSum) and jnp.ndim(array):
+        entries = to_entries(sparsity, array.shape, array.dtype)
+        causes = [
+            *(s.costly for s in sparsity.scatters),
+            uses.costly if sparsity.scatters else None,
+        ]
+        if array.size >= LARGE and (cause := next(filter(None, causes), None)):
+            warn_once(
+                f"The gradient of {name} is sparse, but its cost follows the table, much of which is "
+                f"computed or selected{_where(cause)} before rows are looked up. Look rows up first, "
+                "and in one step: f(table[ids]) for f(table)[ids], table[a[b]] for table[a][b]."
+            )
+        return entries
+    use = _where(sparsity.cause if isinstance(sparsity, Dense) else None)
     if wish:
         raise ValueError(
             f"sparse=True was asked for {name}, but it is used whole{use}. Use only rows that are "
             "looked up, also in penalties, or pass sparse=False for this leaf."
         )
-    if name not in warned:
-        warned.add(name)
-        warnings.warn(
-            f"The gradient of {name} is dense, so its optimizer will step every row: it is looked "
-            f"up, but also used whole{use}. Use only rows that are looked up, also in penalties, or "
-            "pass sparse=False for this leaf to accept it.",
-            stacklevel=2,
-        )
+    warn_once(
+        f"The gradient of {name} is dense, so its optimizer will step every row: it is looked "
+        f"up, but also used whole{use}. Use only rows that are looked up, also in penalties, or "
+        "pass sparse=False for this leaf to accept it."
+    )
     return array
+
+
+def _where(cause: JaxprEqn | None) -> str:
+    return f" at {_jaxprs.source_line(cause)} (`{cause.primitive.name}`)" if cause else ""
 
 
 def _wishes(sparse: Mask, params: Params) -> list[bool | None]:

@@ -121,10 +121,11 @@ def _convert(eqn: JaxprEqn, x: Value) -> Product | None:
     if not _is_real(new) or jnp.issubdtype(old, jnp.complexfloating):
         return None
     if factor := product.only_factor:
+        cast: Array | np.ndarray | None
         if _is_constant(factor.array):
             cast = np.zeros((), new) if _is_zero(product) else None
         else:
-            cast = x.product and lax.convert_element_type(factor.array, new)
+            cast = lax.convert_element_type(factor.array, new) if x.product else None
         return None if cast is None else Product(product.shape, (Factor(cast, factor.axes),))
     if not _is_real(old):
         return None
@@ -141,7 +142,7 @@ def _mul(eqn: JaxprEqn, x: Value, y: Value) -> Product | None:
 
 def _div(eqn: JaxprEqn, x: Value, y: Value) -> Product | None:
     divisor = _if_compact(_operand(eqn, y))
-    factor = divisor and divisor.only_factor
+    factor = divisor.only_factor if divisor else None
     if x.product is None or factor is None or not _is_real(dtype_of(eqn.outvars[0])):
         return None
     inverse = Factor(1 / widened(jnp.asarray(factor.array)), factor.axes)
@@ -160,7 +161,7 @@ def _select(eqn: JaxprEqn, which: Value, *cases: Value) -> Product | None:
 
 def _reduce_sum(eqn: JaxprEqn, x: Value) -> Array | None:
     axes = tuple(map(int, eqn.params["axes"]))
-    return x.product and products.summed(x.product, axes, dtype_of(eqn.outvars[0]))
+    return products.summed(x.product, axes, dtype_of(eqn.outvars[0])) if x.product else None
 
 
 def _dot(eqn: JaxprEqn, x: Value, y: Value) -> Product | Array | None:

@@ -16,6 +16,8 @@ from .._rows.indices import count_rows, ravel
 from .._rows.regroup import regroup
 from .products import Product
 
+LARGE = 2**18  # Work on fewer entries than this is worth no warning.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Scatter:
     looked_up: bool = dataclasses.field(default=True, metadata={"static": True})
     source: Array | None = None
     weights: Array | None = None
+    # A lookup that reads much of the table, only for a few of those rows to be looked up again.
+    costly: JaxprEqn | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def k(self) -> int:
@@ -44,7 +48,7 @@ class Scatter:
 
     def expanded(self) -> "Scatter":
         values = expand(self.values, self.source, self.weights).astype(self.values.dtype)
-        return Scatter(self.indices, values, self.looked_up)
+        return dataclasses.replace(self, values=values, source=None, weights=None)
 
     def inside(self, shape: tuple[int, ...]) -> Array:
         sizes = jnp.array(shape[: self.k], jnp.int32)[None, :]

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._compat import is_traced
+from .._compat import is_stored, is_traced
 from .._types import Tree
 from . import xla, xla_cpu
 from .entries import Entries
+from .exporting import unless_exported
 from .fallback import with_fallback_rules
 from .job import Bags, Job, Result, RowDots, Task
 from .kernels import cpu_backend, ffi
@@ -56,11 +57,16 @@ def step(jobs: Sequence[Job]) -> list[Result]:
 
 
 def sum_bags(bags: Bags) -> Array:
-    return _run(_sum_bags, [bags])[0]
+    return _run(_sum_bags, [bags])[0] if _suits_a_call(bags.table, bags.ids) else xla.sum_bags(bags)
 
 
 def dot_rows(dots: RowDots) -> Array:
-    return _run(_dot_rows, [dots])[0]
+    return _run(_dot_rows, [dots])[0] if _suits_a_call(dots.table, dots.ids) else xla.dot_rows(dots)
+
+
+def _suits_a_call(table: Array, ids: Array) -> bool:
+    """A kernel needs its table in memory, whereas XLA casts or scales only the rows that it gathers."""
+    return ids.size > 0 and (len(table) <= ids.size or is_stored(table))
 
 
 def _step(backend: Backend, jobs: list[Job]) -> list[Result]:
@@ -109,7 +115,10 @@ def _compiled(operation: Operation[T], plan: Plan) -> Callable[[list[T]], list[T
 
     run: Callable[[list[T]], list[Tree]] = functools.partial(operation, xla)
     if plan:
-        branches = {platform: functools.partial(shared_out, chosen) for platform, chosen in plan}
+        branches = {
+            platform: functools.partial(unless_exported, functools.partial(shared_out, chosen), run)
+            for platform, chosen in plan
+        }
         fast = functools.partial(lax.platform_dependent, default=run, **branches)
         run = with_fallback_rules(fast, run, fast_primal=operation is not _step)
 

@@ -60,7 +60,7 @@ def test_sparse_true_names_the_leaf_and_the_line():
 @pytest.mark.parametrize(
     "loss",
     [lambda t: 1.0, lambda t: t[3].sum() + t[-1, 2], lambda t: t[2:8:3, 1:].sum(),
-     lambda t: lax.dynamic_slice(t, (2, 0), (2, 4)).sum(), lambda t: lax.stop_gradient(t[IDS]).sum()],
+     lambda t: lax.dynamic_slice(t, (2, 0), (2, 4)).sum(), lambda t: lax.stop_gradient(t).sum()],
 )  # fmt: skip
 def test_unused_and_statically_sliced_leaves_are_sparse_only_on_request(loss):
     default, asked = (jaxsparse.grad(loss, sparse=wish)(table()) for wish in (None, True))

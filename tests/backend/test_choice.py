@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxsparse
+from jaxsparse._backend.kernels import library
 from tests.helpers import (
     ROOT,
     TABLE_BYTES,
@@ -44,21 +45,32 @@ print(zlib.crc32(np.asarray(table + tx.update(grad, tx.init(table))[0]).tobytes(
 """
 
 
-@pytest.mark.parametrize("library", [None, b"not a library"])
-def test_missing_kernels_warn_once_and_raise_if_forced(library, tmp_path):
+@pytest.mark.parametrize("content", [None, b"not a library"])
+def test_missing_kernels_warn_once_and_raise_if_forced(content, tmp_path):
     shutil.copytree(
         ROOT / "jaxsparse", tmp_path / "jaxsparse", ignore=shutil.ignore_patterns("*.so")
     )
-    if library:
-        (tmp_path / "jaxsparse/_backend/kernels/libjaxsparse.so").write_bytes(library)
+    if content:
+        (tmp_path / "jaxsparse/_backend/kernels/libjaxsparse.so").write_bytes(content)
     output = run_python(
         "-c", WITHOUT_KERNELS, tmp_path, JAXSPARSE_CPU_BACKEND="", JAX_PLATFORMS="cpu"
     )
     result, warned, raised = output.splitlines()
     assert result == "xla [0. 3.]"
     assert warned.count("slower XLA form") == 1
-    assert ("libjaxsparse.so" if library else "not built") in warned
+    assert ("libjaxsparse.so" if content else "not built") in warned
     assert "reinstall" in raised
+
+
+def test_a_clone_that_hides_the_installed_package_uses_its_kernels(native, tmp_path):
+    clone, installed = tmp_path / "clone", tmp_path / "site-packages/jaxsparse/_backend/kernels"
+    shutil.copytree(ROOT / "jaxsparse", clone / "jaxsparse", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copy(ROOT / "CMakeLists.txt", clone)
+    installed.mkdir(parents=True)
+    shutil.copy(library()._name, installed)
+    environment = {"JAXSPARSE_CPU_BACKEND": "", "PYTHONPATH": str(tmp_path / "site-packages")}
+    output = run_python("-c", WITHOUT_KERNELS, clone, **environment)
+    assert output.splitlines() == ["native [0. 3.]", "[]"]
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):

@@ -1,5 +1,6 @@
 """Primitives that hold programs: jit, remat, cond and scan."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ... import _jaxprs
-from ..._compat import scan_layout
+from ..._compat import is_ref, scan_layout
 from ..interpreter import evaluate, rule
 from ..sparsity import Dense, Scatter, ScatterSum, Sparsity, Value, add, blocked
 
@@ -52,7 +53,10 @@ def _remat(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
     if eqn.params["differentiated"] and eqn.params["prevent_cse"]:
         # This is what stops XLA from merging the recomputation with the forward pass.
         held = lax.optimization_barrier(
-            [None if isinstance(x.sparsity, ScatterSum) else x.array for x in inputs]
+            [
+                None if isinstance(x.sparsity, ScatterSum) or is_ref(x.array) else x.array
+                for x in inputs
+            ]
         )
         inputs = [
             x if h is None else Value(h, x.sparsity) for x, h in zip(inputs, held, strict=True)
@@ -159,7 +163,7 @@ def _settled(eqn: JaxprEqn, sparsity: Sparsity) -> Sparsity:
 
 def _unstacked(sparsity: Sparsity, iteration_is_axis: bool) -> Sparsity:
     def flat(scatter: Scatter) -> Scatter:
-        indices, source, weights = scatter.indices, scatter.source, scatter.weights
+        indices, source = scatter.indices, scatter.source
         if iteration_is_axis:
             iteration = lax.broadcasted_iota(jnp.int32, (*indices.shape[:2], 1), 0)
             indices = jnp.concatenate([iteration, indices], axis=2)
@@ -167,7 +171,7 @@ def _unstacked(sparsity: Sparsity, iteration_is_axis: bool) -> Sparsity:
             rows = scatter.values.shape[1]
             first = lax.broadcasted_iota(jnp.int32, source.shape, 0) * rows
             source = jnp.where((source >= 0) & (source < rows), first + source, -1)
-        stacked = Scatter(indices, scatter.values, scatter.looked_up, source, weights)
+        stacked = dataclasses.replace(scatter, indices=indices, source=source)
         return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), stacked)
 
     return (

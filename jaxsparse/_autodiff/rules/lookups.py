@@ -1,5 +1,6 @@
 """Where scatters come from: the transposes of gathers, dynamic slices and static slices."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -59,7 +60,9 @@ def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) 
         numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
     ):
         starts[axis] = lax.broadcasted_iota(jnp.int32, batch_shape, source).reshape(count)
-    return add(eqn, operand.sparsity, _blocks(eqn, blocks, starts, clip=clip))
+    return add(
+        eqn, operand.sparsity, _noting_waste(eqn, updates, _blocks(eqn, blocks, starts, clip=clip))
+    )
 
 
 @sparsity_rule("scatter")
@@ -84,9 +87,8 @@ def _dynamic_update_slice(eqn: JaxprEqn, operand: Value, update: Value, *starts:
         return each(eqn, update.sparsity, lambda scatter: place(scatter, window, shape, corner))
     corners = {axis: jnp.reshape(x.array, 1) for axis, x in enumerate(starts)}
     static = all(isinstance(atom, Literal) for atom in eqn.invars[2:])
-    return _blocks(
-        eqn, jnp.expand_dims(replicated(update.array), 0), corners, clip=True, looked_up=not static
-    )
+    block = jnp.expand_dims(replicated(update.array), 0)
+    return _noting_waste(eqn, update, _blocks(eqn, block, corners, clip=True, looked_up=not static))
 
 
 @sparsity_rule("pad")
@@ -110,6 +112,18 @@ def _pad(eqn: JaxprEqn, operand: Value, filler: Value) -> Sparsity:
         )
     corner, strides = [int(low) for low, _, _ in config], [int(gap) + 1 for _, _, gap in config]
     return each(eqn, sparsity, lambda scatter: place(scatter, window, shape, corner, strides))
+
+
+def _noting_waste(eqn: JaxprEqn, updates: Value, result: Sparsity) -> Sparsity:
+    """Marks a lookup of much of a table, of which a second lookup reads only a little."""
+    inner, shape, size = updates.sparsity, shape_of(eqn.outvars[0]), jnp.size(updates.array)
+    if not (isinstance(inner, ScatterSum) and inner.looked_up and isinstance(result, ScatterSum)):
+        return result
+    needed = sum(len(s.indices) * math.prod(s.values.shape[1:]) for s in inner.scatters)
+    slots = sum(len(scatter.indices) for scatter in result.scatters)
+    if 8 * needed > size or (8 * size < math.prod(shape) and 2 * slots < shape[0]):
+        return result
+    return each(eqn, result, lambda scatter: dataclasses.replace(scatter, costly=eqn))
 
 
 def _blocks(
@@ -146,9 +160,8 @@ def _sparse_ndim(shape: Sequence[int], window: Sequence[int], indexed: Sequence[
     if not partial:
         return int(0 in indexed and shape[0] == 1)
     k = 1 + (picked[-1] if picked else partial[0])
-    while math.prod(shape[:k]) > MAX_ROWS and k > 1:
-        k -= 1
-    return k
+    # Too many single entries are listed by their rows. Too many rows are refused later.
+    return k - 1 if k == len(shape) > 1 and math.prod(shape) > MAX_ROWS else k
 
 
 def _within(start: Any, last: int, *, clip: bool) -> Array:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import pathlib
+import sys
 import warnings
 from typing import Literal
 
@@ -43,7 +44,11 @@ def cpu_backend() -> Literal["native", "xla"]:
 @functools.cache
 def library() -> ctypes.CDLL:
     # An editable install keeps the built file in a second folder of this package.
-    candidates = (pathlib.Path(folder, "libjaxsparse.so") for folder in __path__)
+    folders = list(map(pathlib.Path, __path__))
+    if (pathlib.Path(__file__).parents[3] / "CMakeLists.txt").exists():
+        # Python was started in a clone, whose source hides the installed package and its kernels.
+        folders += [pathlib.Path(root, *__name__.split(".")) for root in sys.path]
+    candidates = (folder / "libjaxsparse.so" for folder in folders)
     path = next((path for path in candidates if path.exists()), None)
     if path is None:
         raise OSError("they were not built when jaxsparse was installed")
