@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import jaxsparse
 import triples
-from text_files import DataError
+from tables import DataError
 from triples import Graph
 
 DIMENSIONS, PENALTY, RATE, EPS, BATCHES_AN_EPOCH = 150, 0.03, 0.5, 1e-8, 100

@@ -1,20 +1,18 @@
-"""Reading labelled text: CSV or TSV as spreadsheets save it, CLINC150's JSON, or Python's library."""
+"""Reading labelled text: a table, CLINC150's JSON, or Python's own library."""
 
-import codecs
-import collections
-import csv
-import io
+import itertools
 import json
 import pathlib
 import random
 import re
-import sys
 import sysconfig
 import unicodedata
 from typing import NamedTuple
 
+import tables
+from tables import DataError, Row
+
 Example = tuple[str, str]  # text, label
-Row = tuple[int, list[str]]  # line number, cells
 
 PACKAGES = """
     asyncio collections concurrent ctypes email http importlib json logging multiprocessing
@@ -22,10 +20,7 @@ PACKAGES = """
 """
 TEXT_NAMES = ("text", "sentence", "utterance", "query", "message", "review", "comment", "content")
 LABEL_NAMES = ("label", "class", "category", "intent", "target", "topic", "sentiment", "tag")
-
-
-class DataError(Exception):
-    """The file cannot be read as it is. The message says what to change."""
+ADVICE = "Put a header on the first line, and pass its names as --text-column and --label-column."
 
 
 class Corpus(NamedTuple):
@@ -38,17 +33,10 @@ def load(
 ) -> Corpus:
     if path is None:
         return _split(standard_library())
-    try:
-        content = decode(path.read_bytes())
+    with tables.blaming(path):
         if path.suffix.lower() == ".json":
-            return _read_json(content)
-        return _split(read_table(content, text_column, label_column))
-    except OSError as error:
-        raise DataError(
-            f"{path}: {error.strerror}. Give the path of a CSV, TSV or JSON file."
-        ) from None
-    except DataError as error:
-        raise DataError(f"{path}: {error}") from None
+            return _read_json(tables.read_text(path))
+        return _split(_read_table(path, text_column, label_column))
 
 
 def standard_library() -> list[Example]:
@@ -64,42 +52,45 @@ def standard_library() -> list[Example]:
     ]
 
 
-def read_table(content: str, text_column: str | None, label_column: str | None) -> list[Example]:
-    rows = _rows(content)
-    header, rows, text, label = _find_columns(rows, text_column, label_column)
-    examples, skipped = [], []
-    for line, cells in rows:
-        if header and _names(cells) == _names(header):
-            continue  # Files that were joined repeat it.
-        if header and len(cells) > max(len(header), text + 1, label + 1):
-            raise DataError(
-                f"line {line} has {len(cells)} cells, but the header has {len(header)}. "
-                "Put quotes around text that contains the separator."
-            )
-        if len(cells) > max(text, label) and cells[text] and cells[label]:
-            examples.append((cells[text], cells[label]))
-        else:
-            skipped.append(line)
-    if skipped:
-        _note(f"skipped {len(skipped)} rows without a text or a label, from line {skipped[0]}")
-    return _with_one_spelling(examples)
+def _read_table(
+    path: pathlib.Path, text_column: str | None, label_column: str | None
+) -> list[Example]:
+    rows = tables.read_rows(path)
+    names = (
+        [text_column] if text_column else TEXT_NAMES,
+        [label_column] if label_column else LABEL_NAMES,
+    )
+    pairs = tables.named_columns(rows, names)
+    if pairs is None and (text_column or label_column):
+        raise DataError(f"no header names both {names[0][0]!r} and {names[1][0]!r}. {ADVICE}")
+    pairs = _unnamed_columns(path, rows) if pairs is None else pairs
+    if skipped := [line for line, cells in pairs if not all(cells)]:
+        tables.note(
+            path, f"skipped {len(skipped)} rows without a text or a label, from line {skipped[0]}"
+        )
+    examples = [(text, label) for _, (text, label) in pairs if text and label]
+    spellings: dict[str, str] = {}
+    merged = [(text, spellings.setdefault(_spelling(label), label)) for text, label in examples]
+    if merged != examples:
+        tables.note(path, "labels that differ only in case, spacing or a final period count as one")
+    return merged
 
 
-def decode(raw: bytes) -> str:
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise DataError("this is a workbook or an archive. Save or unpack it as CSV.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif raw[:200].count(0) > len(raw[:200]) // 4:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
-    try:
-        content = raw.decode(encoding)
-    except UnicodeDecodeError:
-        _note("the file is not UTF-8, so it is read as Windows-1252")
-        content = raw.decode("cp1252", errors="replace")
-    return unicodedata.normalize("NFC", content.replace("\ufeff", "").rstrip("\x1a\x00"))
+def _unnamed_columns(path: pathlib.Path, rows: list[Row]) -> list[Row]:
+    """Of two columns, the one with fewer distinct values holds the labels."""
+    rows = list(itertools.dropwhile(lambda row: len(row[1]) < 2, rows))  # A title.
+    if not rows or len(rows[0][1]) > 2:
+        raise DataError(f"found no table of just text and labels. {ADVICE}")
+    rows = tables.select(rows, (0, 1), width=2)
+    columns = [[cells[i] for _, cells in rows] for i in (0, 1)]
+    label, text = sorted((0, 1), key=lambda i: (len({*columns[i]}), len("".join(columns[i]))))
+    first, *others = map(_spelling, columns[label])
+    if first not in others:
+        header = rows.pop(0)[1]
+        tables.note(
+            path, f"took {header[text]!r} and {header[label]!r} to name the text and the label"
+        )
+    return tables.select(rows, (text, label), width=2)
 
 
 def _read_json(content: str) -> Corpus:
@@ -108,132 +99,18 @@ def _read_json(content: str) -> Corpus:
         splits = json.loads(content)
     except json.JSONDecodeError as error:
         raise DataError(f"not JSON: {error}. {layout}") from None
-
-    def examples(name: str) -> list[Example]:
+    corpus = Corpus([], [])
+    for name, examples in corpus._asdict().items():
         items = splits.get(name) if isinstance(splits, dict) else None
         if not isinstance(items, list) or not items:
             raise DataError(f'there is no list called "{name}". {layout}')
         for number, item in enumerate(items, 1):
             match item:
-                case [str(), str() | int()]:
-                    pass
+                case [str(text), str() | int() as label]:
+                    examples.append((text, str(label).strip()))
                 case _:
                     raise DataError(f'item {number} of "{name}" is {item!r}. {layout}')
-        return [(text, str(label).strip()) for text, label in items]
-
-    return Corpus(examples("train"), examples("test"))
-
-
-def _rows(content: str) -> list[Row]:
-    """The rows that are not blank, under whichever separator makes them most regular."""
-    csv.field_size_limit(2**31 - 1)
-    declared = re.match(r'"?sep=(.)"?\s*?[\r\n]', content)
-    content = content[declared.end() - 1 :] if declared else content
-    readings, errors = [], []
-    for separator in declared[1] if declared else "\t;,|":
-        try:
-            readings.append(parse_rows(content, separator))
-        except DataError as error:
-            errors += [error] if separator in content else []
-    best = max(readings, key=_regularity, default=[])
-    if _regularity(best) < 0.5:
-        raise (
-            errors[0]
-            if errors
-            else DataError(
-                "found no table. It needs a column of text and one of labels, "
-                "separated by commas, semicolons or tabs."
-            )
-        )
-    return best
-
-
-def parse_rows(content: str, separator: str) -> list[Row]:
-    def read(quoted: bool) -> list[Row]:
-        reader = csv.reader(
-            io.StringIO(
-                re.sub(r'" +(?=[,;\t|\r\n])', '"', content) if quoted else content, newline=""
-            ),
-            delimiter=separator,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        rows, line = [], 1
-        try:
-            for cells in reader:
-                cells = [cell.strip() for cell in cells]
-                while cells and not cells[-1]:
-                    cells.pop()
-                rows += [(line, cells)] if cells else []
-                line = reader.line_num + 1
-        except csv.Error:
-            raise DataError(
-                f'line {line} has a stray quote. Inside quotes, write " as "".'
-            ) from None
-        return rows
-
-    if separator == "\t" and _regularity(plain := read(quoted=False)) == 1:
-        # Many programs write TSV without quoting, and then a quote is only a character.
-        try:
-            rows = read(quoted=True)
-        except DataError:
-            return plain
-        return rows if len(rows) == len(plain) else plain
-    return read(quoted=True)
-
-
-def _regularity(rows: list[Row]) -> float:
-    widths = collections.Counter(len(cells) for _, cells in rows if len(cells) > 1)
-    return max(widths.values()) / len(rows) if widths else 0
-
-
-def _find_columns(
-    rows: list[Row], text_column: str | None, label_column: str | None
-) -> tuple[list[str], list[Row], int, int]:
-    """The header if there is one, the rows under it, and the positions of text and label."""
-    wanted = [
-        _names([given]) if given else defaults
-        for given, defaults in ((text_column, TEXT_NAMES), (label_column, LABEL_NAMES))
-    ]
-    for place, (_, cells) in enumerate(rows[:30]):
-        names = _names(cells)
-        text, label = (next((names.index(n) for n in own if n in names), None) for own in wanted)
-        if text is not None and label is not None and text != label:
-            return cells, rows[place + 1 :], text, label
-
-    width = collections.Counter(len(cells) for _, cells in rows if len(cells) > 1).most_common(1)[
-        0
-    ][0]
-    rows = rows[next(i for i, (_, cells) in enumerate(rows) if len(cells) >= width) :]
-    used = [i for i in range(width) if any(cells[i : i + 1] not in ([], [""]) for _, cells in rows)]
-    if text_column or label_column or len(used) != 2:
-        raise DataError(
-            f"cannot tell the text and the label among {rows[0][1]}. Put a header on the first "
-            "line, and pass its names as --text-column and --label-column."
-        )
-    if line := next((line for line, cells in rows if len(cells) > width), None):
-        raise DataError(
-            f"line {line} has too many cells. Put quotes around text that contains the separator."
-        )
-    counts = {i: collections.Counter(cells[i] for _, cells in rows if len(cells) > i) for i in used}
-    label, text = sorted(used, key=lambda i: (len(counts[i]), sum(map(len, counts[i]))))
-    if counts[label][rows[0][1][label]] > 1:
-        return [], rows, text, label
-    _note(f"took line {rows[0][0]} for a header, and {rows[0][1][label]!r} for the labels")
-    return rows[0][1], rows[1:], text, label
-
-
-def _names(cells: list[str]) -> list[str]:
-    return [re.sub(r"[\W_]+", "", cell).casefold() for cell in cells]
-
-
-def _with_one_spelling(examples: list[Example]) -> list[Example]:
-    spellings: dict[str, str] = {}
-    merged = [(text, spellings.setdefault(_spelling(label), label)) for text, label in examples]
-    if merged != examples:
-        _note("labels that differ only in case, spacing or a final period count as one")
-    return merged
+    return corpus
 
 
 def _spelling(label: str) -> str:
@@ -249,7 +126,3 @@ def _split(examples: list[Example]) -> Corpus:
     random.Random(0).shuffle(examples)
     held_out = max(len(examples) // 10, 1)
     return Corpus(examples[held_out:], examples[:held_out])
-
-
-def _note(message: str) -> None:
-    print(f"Note: {message}.", file=sys.stderr)

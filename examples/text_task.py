@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import text_files
+from tables import DataError
 
 ROWS, WIDTH, BATCH = 2**20, 64, 64
 MAX_FEATURES = 256
@@ -57,7 +58,7 @@ def from_command_line(
     try:
         args.plot.parent.mkdir(parents=True, exist_ok=True)
         corpus = text_files.load(args.data, args.text_column, args.label_column)
-    except (text_files.DataError, OSError) as error:
+    except (DataError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
     names = sorted({label for split in corpus for _, label in split})
     train, test = (_encode(split, names) for split in corpus)

@@ -1,16 +1,22 @@
-"""Reading a knowledge graph: a folder of train, valid and test files of tab-separated triples."""
+"""Reading a knowledge graph: a folder of train, valid and test tables of triples."""
 
+import itertools
 import pathlib
+import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from text_files import DataError, decode, parse_rows
+import tables
+from tables import DataError
 
-_HEADERS = (
-    {"head", "subject", "h", "s"},
-    {"relation", "predicate", "r", "p"},
-    {"tail", "object", "t", "o"},
+Triple = list[str]  # head, relation, tail
+
+NAMES = (
+    ("head", "subject", "source", "h", "s"),
+    ("relation", "predicate", "rel", "edge", "r", "p"),
+    ("tail", "object", "target", "t", "o"),
 )
 
 
@@ -29,52 +35,40 @@ def load(folder: pathlib.Path) -> Graph:
         raise DataError(
             f"{folder} is not a folder. Give the one that holds train.txt and test.txt."
         )
+    splits = {split: _read_split(folder, split) for split in ("train", "valid", "test")}
     entities: dict[str, int] = {}
     relations: dict[str, int] = {}
-
-    def number(names: dict[str, int], name: str) -> int:
-        return names.setdefault(name, len(names))
-
-    def numbered(split: str) -> np.ndarray:
-        path = _find(folder, split)
-        rows = [
-            (number(entities, h), number(relations, r), number(entities, t))
-            for h, r, t in (read(path) if path else [])
-        ]
-        if not rows and split != "valid":
+    arrays = []
+    for split, triples in splits.items():
+        if triples and _shares_no_name(triples[0], itertools.chain(*splits.values())):
+            tables.note(folder, f"took {triples[0]} for the header of the {split} triples")
+            triples = [triple for triple in triples if triple != triples[0]]
+        if not triples and split != "valid":
             raise DataError(f"{folder} has no {split} triples. Put them in {split}.txt.")
-        return np.array(rows, np.int32).reshape(-1, 3)
+        cells = zip(itertools.cycle([entities, relations, entities]), itertools.chain(*triples))
+        numbers = [names.setdefault(name, len(names)) for names, name in cells]
+        arrays.append(np.array(numbers, np.int32).reshape(-1, 3))
+    return Graph(arrays[0], arrays[1], arrays[2], len(entities), len(relations))
 
-    train, valid, test = map(numbered, ("train", "valid", "test"))
-    return Graph(train, valid, test, len(entities), len(relations))
 
-
-def read(path: pathlib.Path) -> list[list[str]]:
-    try:
-        content = decode(path.read_bytes())
-        rows = parse_rows(content, "\t") if content.strip() else []
+def read(path: pathlib.Path) -> list[Triple]:
+    with tables.blaming(path):
+        rows = tables.read_rows(path)
+        named = tables.named_columns(rows, NAMES)
+        rows = rows if named is None else named
         for line, cells in rows:
             if len(cells) != 3 or not all(cells):
                 raise DataError(f"line {line} is {cells}, but must be head<TAB>relation<TAB>tail.")
-    except (OSError, DataError) as error:
-        raise DataError(f"{path}: {error}") from None
-    triples = [cells for _, cells in rows]
-    header = [cell.casefold() for cell in triples[0]] if triples else []
-    order = [i for names in _HEADERS for i, cell in enumerate(header) if cell in names]
-    if not all(names.intersection(header) for names in _HEADERS):
-        return triples
-    return [[cells[i] for i in order] for cells in triples if cells != triples[0]]
+    return [cells for _, cells in rows]
 
 
-def _find(folder: pathlib.Path, split: str) -> pathlib.Path | None:
-    names = ("valid", "dev") if split == "valid" else (split,)
-    paths = sorted(
-        path
-        for path in folder.iterdir()
-        if path.suffix.lower() in (".txt", ".tsv")
-        and path.stem.lower().endswith(names)
-        and path.name[0] != "."
-    )
+def _shares_no_name(first: Triple, triples: Iterable[Triple]) -> bool:
+    return all(triple == first or set(first).isdisjoint(triple) for triple in triples)
+
+
+def _read_split(folder: pathlib.Path, split: str) -> list[Triple]:
+    pattern = rf"(?i)(?!\.).*({'valid|dev' if split == 'valid' else split})\.(txt|tsv|csv)"
+    paths = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
     if len(paths) > 1:
         raise DataError(f"{folder} has several {split} files: {[p.name for p in paths]}. Keep one.")
-    return paths[0] if paths else None
+    return read(paths[0]) if paths else []
