@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxsparse
+from tests.backend.calls import kernel_calls
 from tests.helpers import (
     TABLE_BYTES,
     assert_close,
@@ -49,6 +50,21 @@ OPTIMIZERS = {
     ),
     "exact": jaxsparse.exact_adamw(0.05, weight_decay=0.1),
 }
+# The number of kernel calls in a step, and those among them that do more than sum or add.
+CALLS = {
+    "adam": (4, ["adam"]),
+    "per_row": (3, ["per_row_adam"]),
+    "adagrad": (3, ["adagrad"]),
+    "sgd": (2, []),
+    "momentum": (3, ["momentum"]),
+    "rowwise": (3, ["rowwise_adagrad"]),
+    "partial": (3, ["partial_rowwise_adam"]),
+    "ftrl": (3, ["ftrl"]),
+    "lifted": (4, []),
+    "exact": (9, ["catch_up", "catch_up", "exact_adamw"]),
+}
+# XLA runs a rule that needs whole rows of state whose columns are split. `scale` is never split.
+CALLS_ON_SPLIT_ROWS = {**CALLS, "partial": (4, []), "exact": (13, ["catch_up"])}
 PURE = "auto", "explicit"
 CASES = [
     *itertools.product(PURE, LAYOUTS, (P(), P(("x", "y"))), ["adam"]),
@@ -56,7 +72,23 @@ CASES = [
     *itertools.product(PURE, ["both"], [P("x")], ["rowwise", "partial", "lifted", "exact"]),
     ("mixed", "both", P("x"), "adam"),
 ]
-each_case = pytest.mark.parametrize(("kind", "layout", "batch", "name"), CASES, ids=str)
+# Sharding wraps either back end alike, so XLA repeats each layout once, and each kind of rule.
+XLA_CASES = [
+    ("auto", "rows", P(("x", "y")), "adam"),
+    ("explicit", "columns", P(), "adam"),
+    ("explicit", "replicated", P(("x", "y")), "adam"),
+    ("mixed", "both", P("x"), "adam"),
+    ("explicit", "rows", P("x"), "partial"),
+    ("auto", "both", P("x"), "partial"),
+    ("auto", "rows", P("x"), "exact"),
+    ("explicit", "both", P("x"), "exact"),
+]
+each_case = pytest.mark.parametrize(
+    ("backend", "kind", "layout", "batch", "name"),
+    [*(("native", *case) for case in CASES), *(("xla", *case) for case in XLA_CASES)],
+    ids=str,
+    indirect=["backend"],
+)
 
 
 def loss(params, ids, targets):
@@ -86,13 +118,17 @@ def train(name, place, place_batch, init):
         params, state = jax.block_until_ready(
             step(params, state, *place_batch((ids, normal(i, 8, 8))))
         )
-    return jaxsparse.catch_up(params, state) if name == "exact" else (params, state)
+    return (
+        jax.jit(lambda *args: jaxsparse.catch_up(*args))(params, state)
+        if name == "exact"
+        else (params, state)
+    )
 
 
 @functools.cache
 def on_one_device(name):
     return jax.tree.map(
-        np.array, train(name, jax.device_put, jax.device_put, OPTIMIZERS[name].init)
+        np.array, train(name, jax.device_put, jax.device_put, jax.jit(OPTIMIZERS[name].init))
     )
 
 
@@ -119,9 +155,14 @@ def test_fifty_steps_give_the_single_device_result(backend, kind, layout, batch,
     assert_replicas_agree(result)
 
 
-def compiled_step(kind, layout, batch, name, rows):
+# Never allocated. It is so long that whatever grows with it, however slowly, outgrows the batch.
+ROWS, IDS = 100_000_000, 1024
+
+
+def abstract_operands(kind, layout, batch, name):
+    """The compiled `init`, then the step's parameters and state, and its batch."""
     places, batch = shardings(kind, layout, batch)
-    shapes = {"table": (rows, 64), "scale": (64,)}
+    shapes = {"table": (ROWS, 64), "scale": (64,)}
     params = {k: jax.ShapeDtypeStruct(shapes[k], jnp.float32, sharding=places[k]) for k in shapes}
     init = compile_as_users_do(jax.jit(OPTIMIZERS[name].init, keep_unused=True).lower(params))
     state = jax.tree.map(
@@ -129,41 +170,41 @@ def compiled_step(kind, layout, batch, name, rows):
         init.out_info,
         init.output_shardings,
     )
-    ids, targets = (
-        jax.ShapeDtypeStruct(s, t, sharding=batch)
-        for s, t in (((256, 4), "int32"), ((256, 64), "float32"))
-    )
-    return (
-        init,
-        compile_as_users_do(make_step(name).lower(params, state, ids, targets)),
-        (params, state),
-    )
+    ids = jax.ShapeDtypeStruct((IDS // 4, 4), jnp.int32, sharding=batch)
+    targets = jax.ShapeDtypeStruct((IDS // 4, 64), jnp.float32, sharding=batch)
+    return init, (params, state), (ids, targets)
 
 
-def collectives(compiled):
-    pattern = (
-        r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
-    )
-    return sorted(re.findall(pattern, compiled.as_text()))
+def exchanged_shapes(compiled):
+    collective = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    results = re.findall(rf"= (.*?) (?:{collective})(?:-start)?\(", compiled.as_text())
+    shapes = re.findall(r"\[([\d,]*)\]", " ".join(results))
+    return [[int(size) for size in shape.split(",") if size] for shape in shapes]
 
 
 @each_case
 def test_each_device_holds_its_share_and_nothing_grows_with_the_table(
     backend, kind, layout, batch, name
 ):
-    init, step, operands = compiled_step(kind, layout, batch, name, 1_000_000)
-    memory, parts = step.memory_analysis(), 1 if layout == "replicated" else 4
-    tables = sum(x.shape == (1_000_000, 64) for x in jax.tree.leaves(operands))
-    per_row = (
-        sum(4 * x.size for x in jax.tree.leaves(operands) if x.shape[:1] == (1_000_000,))
-        - tables * TABLE_BYTES
+    init, operands, inputs = abstract_operands(kind, layout, batch, name)
+    step = compile_as_users_do(make_step(name).lower(*operands, *inputs))
+    parts = {"rows": (4, 4), "columns": (4, 1), "both": (4, 2), "replicated": (1, 1)}[layout]
+    share = sum(
+        4 * x.size / (parts[0] if x.shape == (ROWS, 64) else parts[1])
+        for x in jax.tree.leaves(operands)
+        if x.shape[:1] == (ROWS,)
     )
-    share = tables * TABLE_BYTES / parts + per_row / {"both": 2, "rows": 4}.get(layout, 1)
-    assert share <= memory.argument_size_in_bytes < share + 2**20
+    assert share <= step.memory_analysis().argument_size_in_bytes < share + 2**20
     assert extra_bytes(step) < 0.05 * TABLE_BYTES
     assert init.memory_analysis().temp_size_in_bytes < 0.05 * TABLE_BYTES
-    assert collectives(step) == collectives(compiled_step(kind, layout, batch, name, 4_000_000)[1])
-    assert ("jaxsparse_step" in step.as_text()) == (backend == "native")
+    exchanged = exchanged_shapes(step)
+    assert bool(exchanged) == (layout != "replicated" or batch != P())
+    # `lift` adds one slot, which stands for every absent row.
+    assert all(size <= IDS + 1 for shape in exchanged for size in shape)
+    calls = kernel_calls(step)
+    rules = sorted(rule for call in calls for rule in call if rule != "identity")
+    expected = (CALLS_ON_SPLIT_ROWS if layout == "both" else CALLS)[name]
+    assert (len(calls), rules) == (expected if backend == "native" else (0, []))
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
@@ -196,7 +237,15 @@ def test_eager_calls_stacked_tables_and_stochastic_rounding(backend, kind):
     assert (ups.mean(), ups.all(0).mean()) == pytest.approx((1 / 4, 1 / 16), abs=0.02)
 
 
-@pytest.mark.parametrize("style", ["summed_by_jax", "local_loss", "pmean", "unchecked"])
+@pytest.mark.parametrize(
+    ("backend", "style"),
+    [
+        *itertools.product(["native"], ["summed_by_jax", "local_loss", "pmean", "unchecked"]),
+        ("xla", "summed_by_jax"),
+        ("xla", "pmean"),
+    ],
+    indirect=["backend"],
+)
 def test_data_parallelism_inside_shard_map(backend, style):
     mesh, tx = jax.make_mesh((2, 2), ("x", "y")), OPTIMIZERS["adam"]
     axes = ("x", "y")
@@ -227,7 +276,7 @@ def test_data_parallelism_inside_shard_map(backend, style):
     assert_replicas_agree(actual)
 
 
-def test_a_lookup_inside_a_shard_map_inside_the_loss_is_dense_and_says_so(backend):
+def test_a_lookup_inside_a_shard_map_inside_the_loss_is_dense_and_says_so():
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
     lookup = jax.shard_map(
         lambda t: t[jnp.array([0, 1])], mesh=mesh, in_specs=P("x"), out_specs=P("x")
@@ -237,12 +286,12 @@ def test_a_lookup_inside_a_shard_map_inside_the_loss_is_dense_and_says_so(backen
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_sharded_step_lowers_for_cuda_with_sorted_unique_scatters(backend, name):
-    _, _, operands = compiled_step("explicit", "rows", P(), name, 1_000_000)
+def test_the_sharded_step_lowers_for_cuda_with_sorted_unique_scatters(name):
+    _, operands, _ = abstract_operands("explicit", "rows", P(), name)
     batch = jnp.zeros((256, 4), int), jnp.zeros((256, 64))
     text = make_step(name).trace(*operands, *batch).lower(lowering_platforms=("cuda",)).as_text()
     assert not re.search("custom_call|callback", text)
     scatters = re.findall(r'"stablehlo.scatter"(.*?)-> tensor<(\S+)>\n', text, re.DOTALL)
-    on_tables = [options for options, shape in scatters if shape.startswith("250000x")]
+    on_tables = [options for options, shape in scatters if shape.startswith(f"{ROWS // 4}x")]
     assert on_tables
     assert all("indices_are_sorted = true" in x and "unique_indices = true" in x for x in on_tables)

@@ -12,6 +12,7 @@ from hypothesis import example, given, settings
 
 import jaxsparse
 from jaxsparse import SparseRows
+from tests.backend.calls import kernel_calls
 from tests.helpers import (
     TABLE,
     TABLE_BYTES,
@@ -31,38 +32,45 @@ from tests.optim import reference
 pytestmark = pytest.mark.usefixtures("backend")
 
 ADAM = {"b1": 0.8, "b2": 0.95, "eps": 1e-3, "eps_root": 1e-4}
-# Each optimizer, and its float64 reference.
+DECAYED = {**ADAM, "weight_decay": 0.3, "nesterov": True}
+# Each optimizer, its float64 reference, and its rule's kernel (None if it has none).
 OPTIMIZERS = {
-    "adam": (jaxsparse.adam(0.1), reference.adam(0.1)),
-    "nadamw": (
-        jaxsparse.adamw(0.1, **ADAM, weight_decay=0.3, nesterov=True),
-        reference.adam(0.1, **ADAM, weight_decay=0.3, nesterov=True),
-    ),
+    "adam": (jaxsparse.adam(0.1), reference.adam(0.1), "adam"),
+    "nadamw": (jaxsparse.adamw(0.1, **DECAYED), reference.adam(0.1, **DECAYED), "nesterov_adam"),
     "per_row_adam": (
         jaxsparse.adam(0.1, **ADAM, per_row_count=True),
         reference.adam(0.1, **ADAM, per_row_count=True),
+        "per_row_adam",
     ),
     "per_row_nadamw": (
-        jaxsparse.adamw(0.1, **ADAM, weight_decay=0.3, nesterov=True, per_row_count=True),
-        reference.adam(0.1, **ADAM, weight_decay=0.3, nesterov=True, per_row_count=True),
+        jaxsparse.adamw(0.1, **DECAYED, per_row_count=True),
+        reference.adam(0.1, **DECAYED, per_row_count=True),
+        "per_row_nesterov_adam",
     ),
-    "adagrad": (jaxsparse.adagrad(0.1, eps=0.01), reference.adagrad(0.1, eps=0.01)),
+    "adagrad": (jaxsparse.adagrad(0.1, eps=0.01), reference.adagrad(0.1, eps=0.01), "adagrad"),
     "torch_adagrad": (
         jaxsparse.adagrad(0.1, 0.0, 0.01, eps_in_sqrt=False),
         reference.adagrad(0.1, 0.0, 0.01, eps_in_sqrt=False),
+        "adagrad_eps_outside",
     ),
-    "sgd": (jaxsparse.sgd(0.1), reference.sgd(0.1)),
-    "momentum": (jaxsparse.sgd(0.1, 0.9), reference.sgd(0.1, 0.9)),
-    "nesterov": (jaxsparse.sgd(0.1, 0.9, True), reference.sgd(0.1, 0.9, True)),
+    "sgd": (jaxsparse.sgd(0.1), reference.sgd(0.1), "identity"),
+    "momentum": (jaxsparse.sgd(0.1, 0.9), reference.sgd(0.1, 0.9), "momentum"),
+    "nesterov": (jaxsparse.sgd(0.1, 0.9, True), reference.sgd(0.1, 0.9, True), "nesterov_momentum"),
     "rowwise_adagrad": (
         jaxsparse.rowwise_adagrad(0.1, initial_accumulator_value=0.2, eps=0.01),
         reference.rowwise_adagrad(0.1, 0.2, 0.01),
+        "rowwise_adagrad",
     ),
     "partial_rowwise_adam": (
         jaxsparse.partial_rowwise_adam(0.1, 0.8, 0.95, 1e-3, weight_decay=0.3),
         reference.partial_rowwise_adam(0.1, b1=0.8, b2=0.95, eps=1e-3, weight_decay=0.3),
+        "partial_rowwise_adam",
     ),
-    "ftrl": (jaxsparse.ftrl(0.1, l1=0.5, l2=0.2, beta=0.3), reference.ftrl(0.1, 0.5, 0.2, 0.3)),
+    "ftrl": (
+        jaxsparse.ftrl(0.1, l1=0.5, l2=0.2, beta=0.3),
+        reference.ftrl(0.1, 0.5, 0.2, 0.3),
+        "ftrl",
+    ),
 }
 each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 
@@ -75,7 +83,7 @@ def sparse_step(tx):
 
 
 def check_against_reference(name, problem, dtype="float32", **tolerance):
-    (tx, rule), (shape, k, nnz, seed) = OPTIMIZERS[name], problem
+    (tx, rule, _), (shape, k, nnz, seed) = OPTIMIZERS[name], problem
     rng = np.random.default_rng(seed)
     batches = [random_entries(rng, shape, nnz, k) for _ in range(4)]
     sums = [scatter(*batch, shape) for batch in batches]
@@ -114,7 +122,7 @@ def test_float64(name):
 
 @each_optimizer
 def test_a_leaf_may_be_sparse_dense_or_missing_from_step_to_step(name):
-    (tx, rule), rng = OPTIMIZERS[name], np.random.default_rng(0)
+    (tx, rule, _), rng = OPTIMIZERS[name], np.random.default_rng(0)
     params = {"t": jnp.asarray(normal(0, 7, 3)), "frozen": {"w": jnp.ones(2)}, "nothing": None}
     entries, full = random_entries(rng, (7, 3), 5), normal(1, 7, 3)
     grads = [SparseRows(*entries, (7, 3)), full, None, SparseRows(*entries, (7, 3))]
@@ -189,14 +197,26 @@ def test_the_donated_step_keeps_its_buffers_and_compiles_once(name):
 
 
 @each_optimizer
-def test_the_step_lowers_for_cuda_without_cpu_code(name, backend):
+def test_the_step_lowers_for_cuda_without_cpu_code(name):
     tx = jaxsparse.chain(optax.clip(1.0), jaxsparse.clip_by_global_norm(1.0), OPTIMIZERS[name][0])
     args = TABLE, jax.eval_shape(tx.init, TABLE), jnp.zeros(1024, int)
     step = training_step(lookup_loss, tx)
     text = jax.export.export(step, platforms=["cuda"])(*args).mlir_module()
     assert not re.search(r"stablehlo\.(custom_call|send|recv)", text)
-    on_cpu = step.trace(*args).lower(lowering_platforms=("cpu",)).as_text()
-    assert ("jaxsparse_step" in on_cpu) == (backend == "native")
+
+
+@each_optimizer
+def test_the_step_calls_its_rules_kernel_once(name, backend):
+    tx, _, kernel = OPTIMIZERS[name]
+    with jax.default_device(jax.devices("cpu")[0]):
+        args = TABLE, jax.eval_shape(tx.init, TABLE), jnp.zeros(1024, int)
+        calls = kernel_calls(training_step(lookup_loss, tx).lower(*args).compile())
+    if backend == "xla":
+        assert calls == []
+    elif kernel is None:  # The kernels still sum the gradient and add the update.
+        assert {rule for call in calls for rule in call} == {"identity"}
+    else:
+        assert calls == [[kernel], ["identity"]]
 
 
 def matrices(params):

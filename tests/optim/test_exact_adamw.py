@@ -8,6 +8,7 @@ import pytest
 
 import jaxsparse
 from jaxsparse import SparseRows
+from tests.backend.calls import kernel_calls
 from tests.helpers import (
     TABLE,
     TABLE_BYTES,
@@ -44,6 +45,11 @@ def dense_step(tx, params, state, *batch):
     return optax.apply_updates(params, updates), state
 
 
+def catch_up(params, state):
+    # A new function each time, since a jitted one would keep the back end that first traced it.
+    return jax.jit(lambda *args: jaxsparse.catch_up(*args))(params, state)
+
+
 def run(step, tx, params, batches, state=None):
     start = params, tx.init(params) if state is None else state
     return jax.lax.scan(lambda carry, batch: (step(tx, *carry, *batch), None), start, batches)[0]
@@ -51,11 +57,13 @@ def run(step, tx, params, batches, state=None):
 
 def distance(ours, theirs, params, batches):
     """From dense optax's parameters, over how far those have moved."""
-    actual = jaxsparse.catch_up(*run(exact_step, ours, params, batches))[0]
+    actual = catch_up(*run(exact_step, ours, params, batches))[0]
     expected = run(dense_step, theirs, params, batches)[0]
-    return optax.tree.norm(optax.tree.sub(actual, expected)) / optax.tree.norm(
-        optax.tree.sub(params, expected)
+    actual, expected, start = (
+        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+        for tree in (actual, expected, params)
     )
+    return np.linalg.norm(actual - expected) / np.linalg.norm(start - expected)
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-3), ("float64", 1e-6)])
@@ -133,7 +141,7 @@ def test_update_catches_up_by_itself_and_takes_none_as_zero():
 def test_a_checkpoint_with_rows_behind_resumes_exactly():
     tx, (params, batches) = jaxsparse.exact_adamw(0.01), problem(40)
     saved = jax.tree.map(np.array, run(exact_step, tx, params, [b[:20] for b in batches]))
-    assert (jaxsparse.catch_up(*saved)[0]["table"] != saved[0]["table"]).any()
+    assert (catch_up(*saved)[0]["table"] != saved[0]["table"]).any()
     resumed = run(
         exact_step, jaxsparse.exact_adamw(0.01), saved[0], [b[20:] for b in batches], saved[1]
     )
@@ -144,7 +152,7 @@ def test_a_checkpoint_with_rows_behind_resumes_exactly():
 def test_half_precision_follows_float32(dtype, bound):
     tx, (params, batches) = jaxsparse.exact_adamw(0.1, weight_decay=0.1), problem(30)
     half = {**params, "table": params["table"].astype(dtype)}
-    actual, state = jaxsparse.catch_up(*run(exact_step, tx, half, batches))
+    actual, state = catch_up(*run(exact_step, tx, half, batches))
     expected = run(dense_step, optax.adamw(0.1, weight_decay=0.1), params, batches)[0]["table"]
     assert (actual["table"].dtype, state.mu["table"].dtype) == (dtype, "float32")
     assert np.linalg.norm(actual["table"] - expected) < bound * np.linalg.norm(
@@ -164,6 +172,16 @@ def test_the_step_is_in_place_and_lowers_for_cuda():
         params, jax.eval_shape(tx.init, params), *batch
     )
     assert "stablehlo.custom_call" not in exported.mlir_module()
+
+
+def test_catching_up_and_stepping_each_call_their_kernel_once(backend):
+    tx, (params, batches) = jaxsparse.exact_adamw(0.01), problem(1)
+    with jax.default_device(jax.devices("cpu")[0]):
+        operands = jax.eval_shape(lambda: (params, tx.init(params), batches[0][0], batches[1][0]))
+        calls = kernel_calls(jax.jit(functools.partial(exact_step, tx)).lower(*operands).compile())
+    # The bias is read whole, so it is caught up too, but its gradient is dense.
+    expected = [["catch_up"] * 2, ["identity"] * 2, ["exact_adamw"], ["identity"]]
+    assert calls == (expected if backend == "native" else [])
 
 
 def test_mistakes_say_what_to_do():
