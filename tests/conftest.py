@@ -20,6 +20,7 @@ from tests.helpers import DEFAULT_EMITTERS
 if DEFAULT_EMITTERS and "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA_FLAGS", ""):
     os.environ["XLA_FLAGS"] = (
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
         + os.environ.get("XLA_FLAGS", "")
     )
 jax.config.update("jax_disable_most_optimizations", True)  # LLVM's passes, and none of XLA's.
@@ -33,6 +34,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_itemcollected(item):
+    if item.path.name == "test_kernels.py":
+        item.add_marker("kernels")
 
 
 def pytest_runtest_setup(item):

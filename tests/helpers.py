@@ -16,8 +16,9 @@ import jaxsparse
 ROOT = pathlib.Path(__file__).parents[1]
 TABLE = jax.ShapeDtypeStruct((1_000_000, 64), jnp.float32)
 TABLE_BYTES = 1_000_000 * 64 * 4
-# JAX 0.10 compiles several times faster with XLA's older CPU emitters, so conftest.py chooses them.
-# They fuse differently, which changes temporaries and copies. These compiler options undo the choice.
+# JAX 0.10 compiles several times faster with XLA's older CPU emitters, so conftest.py chooses them
+# with two flags. One changes how XLA fuses, and so its temporaries and copies: these options undo it.
+# The other changes how the fused loops become machine code. Later versions of JAX have neither.
 DEFAULT_EMITTERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
 
 
@@ -96,7 +97,7 @@ def training_step(loss, tx, has_aux=False):
 
 
 def compile_as_users_do(lowered):
-    """Every check of a program's memory, copies or collectives must compile it with this."""
+    """Every check of a program's memory or copies must compile it with this."""
     return lowered.compile(compiler_options=DEFAULT_EMITTERS)
 
 

@@ -17,7 +17,6 @@ from jax.experimental.sparse import BCOO
 import jaxsparse
 from tests.helpers import assert_close, assert_same_bits, compile_as_users_do, normal, take_step
 
-pytestmark = pytest.mark.usefixtures("backend")
 BATCHES = np.random.default_rng(0).integers(0, 20, (4, 6))
 # Adagrad's lazy step is its dense one, so whole runs can be compared.
 SPARSE, DENSE = (jaxsparse, jaxsparse.adagrad(0.1)), (jax, optax.adagrad(0.1))

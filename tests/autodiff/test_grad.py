@@ -8,7 +8,6 @@ import jaxsparse
 from jaxsparse import is_sparse
 from tests.helpers import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("backend")
 IDS = np.array([1, 1, 4])
 
 
@@ -46,8 +45,8 @@ def test_a_table_used_whole_is_dense_and_warns_once(name):
         grads = gradient(params), gradient(params)
     assert len(caught) == 1
     assert not is_sparse(grads[0]["t"])
-    assert_close(grads[0], jax.grad(loss)(params))
-    assert_close(jaxsparse.grad(loss, sparse=False)(params), grads[0])
+    assert_close(grads[0], jax.jit(jax.grad(loss))(params))
+    assert_close(jax.jit(jaxsparse.grad(loss, sparse=False))(params), grads[0])
 
 
 def test_sparse_true_names_the_leaf_and_the_line():
@@ -65,7 +64,7 @@ def test_sparse_true_names_the_leaf_and_the_line():
 def test_unused_and_statically_sliced_leaves_are_sparse_only_on_request(loss):
     default, asked = (jaxsparse.grad(loss, sparse=wish)(table()) for wish in (None, True))
     assert (is_sparse(default), is_sparse(asked)) == (False, True)
-    assert_close((default, asked), (jax.grad(loss)(table()),) * 2)
+    assert_close((default, asked), (jax.jit(jax.grad(loss))(table()),) * 2)
 
 
 def test_dense_layers_stay_dense_and_quiet_when_their_outputs_are_indexed():
@@ -76,9 +75,9 @@ def test_dense_layers_stay_dense_and_quiet_when_their_outputs_are_indexed():
 
     params = {"w": table()[:4], "b": table()[0]}
     for f in (loss, lambda p: (jnp.eye(4) @ p["w"] + p["b"][None, :])[IDS % 4, IDS % 3].sum()):
-        grads = jaxsparse.grad(f)(params)
+        grads = jax.jit(jaxsparse.grad(f))(params)
         assert not any(map(is_sparse, grads.values()))
-        assert_close(grads, jax.grad(f)(params))
+        assert_close(grads, jax.jit(jax.grad(f))(params))
 
 
 def test_arguments_and_auxiliary_output_are_those_of_jax():
@@ -94,7 +93,7 @@ def test_arguments_and_auxiliary_output_are_those_of_jax():
     assert (aux["note"], aux["n"], aux["rows"].shape) == ("train", 3, (3, 4))
 
 
-def test_only_rows_that_were_read_are_touched():
+def test_only_rows_that_were_read_are_touched(backend):
     def loss(t, taken):
         return 0 * t[jnp.array([-1])].sum() + lax.cond(taken, lambda: t[IDS].sum(), lambda: 0.0)
 
@@ -108,12 +107,12 @@ def test_a_loss_that_is_not_finite_still_gives_its_gradient():
     assert grad.to_dense().sum() == 12
 
 
-def test_no_ids_give_an_empty_gradient():
+def test_no_ids_give_an_empty_gradient(backend):
     grad = jaxsparse.grad(lambda t: t[jnp.zeros(0, int)].sum(), sparse=True)(table())
     assert grad.values.shape == (0, 4)
 
 
-def test_it_composes_with_vmap_and_with_itself():
+def test_it_composes_with_vmap_and_with_itself(backend):
     def loss(t, ids):
         return jnp.sin(t[ids]).sum()
 

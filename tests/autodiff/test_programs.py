@@ -8,8 +8,6 @@ import jaxsparse
 from tests.autodiff.programs import LOOKUPS, RESHAPED, WRAPPERS, model
 from tests.helpers import TABLE, TABLE_BYTES, assert_close, normal, temporaries, training_step
 
-pytestmark = pytest.mark.usefixtures("backend")
-
 
 def check(lookup, *wrappers):
     loss, table = model(lookup, *wrappers), jnp.asarray(normal(0, 12, 4))
@@ -49,13 +47,13 @@ def assert_in_place(loss, has_aux=False, params=TABLE):
 
 
 @pytest.mark.parametrize("lookup", LOOKUPS)
-def test_each_lookup_steps_in_place(lookup):
+def test_each_lookup_steps_in_place(backend, lookup):
     assert_in_place(model(lookup))
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("lookup", ["index", "scalar_id"])
-def test_each_wrapper_steps_in_place(lookup, wrapper):
+def test_each_wrapper_steps_in_place(backend, lookup, wrapper):
     assert_in_place(model(lookup, wrapper))
 
 
@@ -73,12 +71,15 @@ READS = {
 
 
 @pytest.mark.parametrize("name", READS)
-def test_a_read_that_the_gradient_does_not_need_costs_no_copy(name):
+def test_a_read_that_the_gradient_does_not_need_costs_no_copy(backend, name):
     assert_in_place(READS[name], True, {"t": TABLE, "w": jnp.ones(64)})
+
+
+@pytest.mark.parametrize("name", READS)
+def test_such_a_read_gives_the_values_of_jax(name):
     params, ids = (
         {"t": jnp.asarray(normal(0, 12, 4)), "w": jnp.asarray(normal(1, 4))},
         jnp.array([1, 1, 5]),
     )
-    assert_close(
-        *(d.value_and_grad(READS[name], has_aux=True)(params, ids) for d in (jaxsparse, jax))
-    )
+    ours, theirs = (d.value_and_grad(READS[name], has_aux=True) for d in (jaxsparse, jax))
+    assert_close(ours(params, ids), jax.jit(theirs)(params, ids))

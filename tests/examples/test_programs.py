@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -12,21 +13,37 @@ import orbax.checkpoint as ocp
 import pytest
 
 import knowledge_graph
+import text_task
 from tests.helpers import ROOT, assert_close, run_python
 from triples import Graph
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """Runs an example without the cost of a new process, and gives its output."""
+
+    def run(script, *options):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, options)])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
 @pytest.mark.parametrize(
     ("script", "epochs"),
     [("text_classifier", 4), ("text_classifier_torch", 20), ("compare_adamw", 4)],
 )
-def test_a_text_classifier_learns_and_plots(script, epochs, tmp_path):
+def test_a_text_classifier_learns_and_plots(script, epochs, tmp_path, run_here, monkeypatch):
     if "torch" in script and importlib.util.find_spec("torch") is None:
         pytest.skip("needs torch")
     rows = (f"word{i % 7} {'good' if i % 2 else 'bad'} thing,{i % 2}\n" for i in range(140))
     (tmp_path / "data.csv").write_text("text,label\n" + "".join(rows))
     options = "--data", tmp_path / "data.csv", "--plot", tmp_path / "curve.png", "--epochs", epochs
-    assert "100.0%" in run_python(f"examples/{script}.py", *options)
+    # The demo runs as users run it. The others share its set-up, and make do with a short table.
+    run = run_python if script == "text_classifier" else run_here
+    monkeypatch.setattr(text_task, "ROWS", 2**12)
+    assert "100.0%" in run(f"examples/{script}.py", *options)
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -37,7 +54,7 @@ def test_ranks_are_filtered_and_ties_share():
     assert knowledge_graph.filtered_ranks(params, graph).tolist() == [4, 2.5]
 
 
-def test_complex_learns_an_inverse_relation(tmp_path):
+def test_complex_learns_an_inverse_relation(tmp_path, run_here):
     pairs = [(f"e{i}", f"e{(7 * i + 1) % 60}") for i in range(60)]
     forward, backward = (
         [f"{a}\tto\t{b}\n" for a, b in pairs],
@@ -45,7 +62,7 @@ def test_complex_learns_an_inverse_relation(tmp_path):
     )
     (tmp_path / "train.txt").write_text("".join(forward + backward[6:]))
     (tmp_path / "test.txt").write_text("".join(backward[:6]))
-    output = run_python("examples/knowledge_graph.py", tmp_path, "--steps", 3000)
+    output = run_here("examples/knowledge_graph.py", tmp_path, "--steps", 3000)
     assert float(re.search(r"MRR (\S+),", output)[1]) > 0.8
 
 

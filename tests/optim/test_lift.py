@@ -24,8 +24,6 @@ from tests.helpers import (
 )
 from tests.optim import stock
 
-pytestmark = pytest.mark.usefixtures("backend")
-
 REFUSED = {
     "adafactor", "add_noise", "apply_every", "flatten", "fromage", "lamb", "lars", "lbfgs",
     "lookahead", "MultiSteps", "noisy_sgd", "scale_by_backtracking_linesearch",
@@ -116,7 +114,7 @@ def test_the_docs_list_every_transformation_on_its_side():
     [((9,), 1, 8), ((9, 1), 1, 8), ((9, 513), 1, 8), ((5, 3, 4), 1, 8), ((5, 3, 4), 2, 8),
      ((5, 3), 2, 8), ((9, 3), 1, 0), ((3, 3), 1, 60)],
 )  # fmt: skip
-def test_any_shape_of_table(shape, k, nnz):
+def test_any_shape_of_table(backend, shape, k, nnz):
     tx = optax.chain(
         optax.clip_by_block_rms(0.2), optax.clip_by_global_norm(1), optax.adabelief(0.1)
     )
@@ -124,7 +122,7 @@ def test_any_shape_of_table(shape, k, nnz):
 
 
 @pytest.mark.parametrize("nnz", [3, 60])
-def test_reductions_count_absent_rows_as_zero_gradients(nnz):
+def test_reductions_count_absent_rows_as_zero_gradients(backend, nnz):
     def rescale(g, _):
         return (
             g * jnp.mean(jnp.cos(g)) + jnp.max(-jnp.abs(g) - 1) + jnp.sum(g + 1, 0, keepdims=True)
@@ -174,7 +172,7 @@ def test_a_missing_gradient_leaves_parameter_and_moments_alone():
         jaxsparse.lift(optax.adam(0.1)).update({"t": grad, "head": None}, state[:2])
 
 
-def test_half_precision_gets_float32_state_and_arithmetic():
+def test_half_precision_gets_float32_state_and_arithmetic(backend):
     tx, params = jaxsparse.lift(optax.adam(0.1)), [jnp.zeros((3, 2), jnp.float16)] * 2
     grads = [
         SparseRows([1], [[1e-4, 0]], (3, 2)),
@@ -185,14 +183,14 @@ def test_half_precision_gets_float32_state_and_arithmetic():
     assert {x.dtype.name for x in state[0].nu} == {"float32"}
 
 
-def test_apply_if_finite_needs_no_lifting_to_be_in_place():
+def test_apply_if_finite_needs_no_lifting_to_be_in_place(backend):
     tx = optax.apply_if_finite(jaxsparse.adam(0.1), 3)
     step = training_step(lambda t, ids: (t[ids] ** 2).sum(), tx)
     assert temporaries(step, tx, TABLE, jnp.zeros(1024, int)) < 0.05 * TABLE_BYTES
 
 
 @pytest.mark.parametrize("name", ["chain", "lion", "apply_if_finite", "rprop"])
-def test_a_lifted_step_is_in_place(name):
+def test_a_lifted_step_is_in_place(backend, name):
     tx = jaxsparse.lift(stock.build(name))
     step = training_step(lambda t, ids: (t[ids] ** 2).sum(), tx)
     assert temporaries(step, tx, TABLE, jnp.zeros(1024, int)) < 0.05 * TABLE_BYTES

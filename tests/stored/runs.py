@@ -74,7 +74,7 @@ def finish(name, params, state):
     """The parameters at the end of the run, as one vector."""
     params, state = train(name, params, state, AFTER)
     if name == "exact_adamw":
-        params, state = jax.jit(jaxsparse.catch_up)(params, state)
+        params, state = jax.jit(lambda *args: jaxsparse.catch_up(*args))(params, state)
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
 
 
