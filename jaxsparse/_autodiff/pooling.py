@@ -140,6 +140,12 @@ def _mul(eqn: JaxprEqn, x: Value, y: Value) -> Product | None:
     return _if_compact(_operand(eqn, x).times(_operand(eqn, y)))
 
 
+def _neg(eqn: JaxprEqn, x: Value) -> Product | None:
+    if x.product is None or not _is_real(dtype_of(eqn.outvars[0])):
+        return None
+    return x.product.times(Product((), (Factor.of(-1.0),)))
+
+
 def _div(eqn: JaxprEqn, x: Value, y: Value) -> Product | None:
     divisor = _if_compact(_operand(eqn, y))
     factor = divisor.only_factor if divisor else None
@@ -193,6 +199,7 @@ _RULES: dict[str, Callable[..., Product | Array | None]] = {
     "squeeze": _reshape,
     "convert_element_type": _convert,
     "mul": _mul,
+    "neg": _neg,
     "div": _div,
     "select_n": _select,
     "reduce_sum": _reduce_sum,

@@ -1,6 +1,7 @@
 """A sparse gradient costs the batch, or grad says that it does not."""
 
 import gc
+import inspect
 
 import jax
 import jax.extend
@@ -122,7 +123,9 @@ def test_too_many_rows_in_a_stack_are_refused():
 
 
 def test_a_ref_may_be_read_under_checkpoint():
-    ref = jax.new_ref(jnp.ones(()))
+    # Newer JAX must be told that the ref takes no gradient.
+    options = {"grad": False} if "grad" in inspect.signature(jax.new_ref).parameters else {}
+    ref = jax.new_ref(jnp.ones(()), **options)
     loss = jax.checkpoint(lambda t: jnp.sin(t[jnp.array([1])] * ref[...]).sum())
     assert_close(jaxsparse.grad(loss)(jnp.ones(3)), np.array([0, np.cos(1), 0]))
 

@@ -46,7 +46,7 @@ PLAIN = {
     "where_not": lambda t, i, w: jnp.where((i > 1)[..., None], 0.0, t[i]).mean(1),
     "sum_where": lambda t, i, w: t[i].sum(1, where=(i > 1)[..., None]),
     "weights": lambda t, i, w: (w[..., None] * t[i]).sum(1),
-    "divided": lambda t, i, w: (t[i] / (2 + w**2)[..., None]).sum(1),
+    "divided": lambda t, i, w: (-t[i] / (2 + w**2)[..., None]).sum(1),
     "einsum": lambda t, i, w: jnp.einsum("bk,bkd->bd", w, t[i]),
     "einsum_transposed": lambda t, i, w: jnp.einsum("bkd,bk->db", t[i], w).T,
     "reshaped": lambda t, i, w: t[flat(i)].reshape(*i.shape, -1).sum(1),
