@@ -51,7 +51,7 @@ class Shard:
         mine = lax.expand_dims(self.ids >= 0, range(1, values.ndim))
         values = jnp.where(mine, values, jnp.zeros((), values.dtype))
         if axes := sum(map(self.layout.along, range(self.k)), ()):
-            values = lax.psum(values, axes)
+            values = lax.psum(values, axes).astype(values.dtype)  # Booleans are summed as integers.
         for dim in range(self.k, cut):
             if axes := self.layout.along(dim):
                 values = lax.all_gather(values, axes, axis=dim - self.k + 1, tiled=True)
@@ -62,9 +62,12 @@ class Shard:
         return self.joined(xla.read_rows(table, rising, self.rows, table.shape[self.k :]), cut)
 
     def write(self, table: Array, values: Array, cut: int) -> Array:
-        return protocol.step([Job(self.entries(values, cut), param=table, output="assign")])[
-            0
-        ].param
+        own = self.entries(values, cut)
+        if table.dtype != bool:
+            return protocol.step([Job(own, param=table, output="assign")])[0].param
+        # A job would sum these rows first, which booleans do not allow and distinct ids do not need.
+        rows = table.reshape(self.rows, *own.row_shape).at[own.ids]
+        return rows.set(own.values, mode="drop", wrap_negative_indices=False).reshape(table.shape)
 
 
 def read_rows(

@@ -156,7 +156,7 @@ def exact_adamw(
         own_eps = jnp.asarray(eps, state.eps.dtype)
         return updates, ExactAdamWState(count, mu, nu, owed, history, clock, own_eps)
 
-    return sparse_transformation(init, update, must_be_last=True)
+    return sparse_transformation(init, update, must_be_last="exact_adamw")
 
 
 def catch_up(params: Params, state: State, rows: Tree = None) -> tuple[Params, State]:

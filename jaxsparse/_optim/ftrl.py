@@ -56,7 +56,7 @@ def ftrl(
         w' = (clip(z, ±l1) − z) / ((beta + √n')/η + 2·l2)        update = w' − w
 
     Repeated rows are summed first, and untouched rows keep every bit. A step whose rate is 0 changes
-    no weight and no accumulator. The update is a finished one, so put nothing after it in a chain.
+    no weight and no accumulator. The update is a finished one, so it must come last in a chain.
 
     McMahan et al., "Ad Click Prediction: a View from the Trenches", KDD 2013.
 
@@ -78,4 +78,4 @@ def ftrl(
         return {"rate": rate, "l1": l1, "l2": l2, "beta": beta}
 
     init = {"sum_of_squares": initial_accumulator_value}
-    return alone(precondition(_RULE, FtrlState, hyper, init=init))
+    return alone(precondition(_RULE, FtrlState, hyper, init=init), must_be_last="ftrl")

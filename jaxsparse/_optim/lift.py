@@ -10,16 +10,13 @@ from .._rows import is_sparse
 from .._rows.bcoo import is_bcoo
 from .._types import Params, State, Updates
 from .exact_adamw import ExactAdamWState
+from .finality import object_to_follower
 from .lift_update import update_lazily
-from .transform import SparseTransformation
+from .transform import SparseTransformation, with_checks
 from .trees import Gradients, is_leaf, map_params, shape_of
 
 _PASS_PARAMS = (
     "With a gradient of None, lift needs the parameters: tx.update(grads, state, params)."
-)
-_NOT_LAST = (
-    "exact_adamw must come last in a chain, since what follows it would not act on the steps "
-    "that absent rows catch up. Put clipping before it, and any scaling in its learning rate."
 )
 
 
@@ -50,8 +47,7 @@ def lift(tx: optax.GradientTransformation) -> SparseTransformation:
     ) -> tuple[Updates, State]:
         grads = Gradients(updates)
         try:
-            with _backend.use_mesh_of(updates, state, params):
-                return update_lazily(stock, grads, state, params, extra)
+            return update_lazily(stock, grads, state, params, extra)
         except ValueError as error:
             if params is None and any(grad is None for grad in grads.leaves):
                 error.add_note(_PASS_PARAMS)
@@ -61,7 +57,7 @@ def lift(tx: optax.GradientTransformation) -> SparseTransformation:
         params = map_params(_backend.widened, params)
         return _sharded_like(params, stock.init(params))
 
-    return SparseTransformation(init, update)
+    return with_checks(init, update)
 
 
 def chain(*txs: optax.GradientTransformation) -> SparseTransformation:
@@ -74,12 +70,12 @@ def chain(*txs: optax.GradientTransformation) -> SparseTransformation:
     >>> tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table))[0].to_dense().tolist()
     [0.0, -0.5]
     """
-    final = [isinstance(tx, SparseTransformation) and tx.must_be_last for tx in txs]
-    if any(final[:-1]):
-        raise ValueError(_NOT_LAST)
+    final = [tx.must_be_last if isinstance(tx, SparseTransformation) else None for tx in txs]
+    for name in final[:-1]:
+        object_to_follower(name)
     members = (_lift_if_needed(tx, is_last=i == len(txs) - 1) for i, tx in enumerate(txs))
     chained = SparseTransformation(*optax.chain(*members))
-    chained.must_be_last = any(final)
+    chained.must_be_last = final[-1] if final else None
     return chained
 
 
@@ -96,7 +92,7 @@ def _lift_if_needed(tx: optax.GradientTransformation, is_last: bool) -> SparseTr
             return lifted.update(updates, state, params, **extra)
         nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, ExactAdamWState))
         if not is_last and any(isinstance(node, ExactAdamWState) for node in nodes):
-            raise ValueError(_NOT_LAST)
+            object_to_follower("exact_adamw")
         return stock.update(updates, state, params, **extra)
 
     return SparseTransformation(lifted.init, update)

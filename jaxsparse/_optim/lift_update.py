@@ -10,6 +10,7 @@ each table's row count replaced by a mark of its own, and sees where the marks t
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ _DEFERRING = (
     optax.contrib.SAMState,
     optax.contrib.ScheduleFreeState,
 )
-# Lengths that no real axis is likely to have, by which a leaf's state is recognised.
+# Lengths by which a leaf's state is recognised. Those that a real axis has are passed over.
 _FIRST_MARK, _MARK_STRIDE = 1_000_003, 1_000_033
 
 
@@ -101,12 +102,13 @@ def update_lazily(
     new = jax.tree.map_with_path(finished, new)
     if places:
         raise ValueError("The transformation dropped some of its state.")
-    return grads.as_updates(
-        map(_as_update, grads.leaves, map(tables.get, range(len(updates))), updates)
-    ), new
+    own_tables = map(tables.get, range(len(updates)))
+    return grads.as_updates(map(_as_update, grads.leaves, own_tables, operands[0], updates)), new
 
 
-def _as_update(grad: Any, table: Touched | None, value: Any) -> Any:
+def _as_update(grad: Any, table: Touched | None, operand: Any, value: Any) -> Any:
+    if table and value is operand and not _backend.is_half(grad.dtype):
+        return grad
     if table:
         return SparseRows._from_entries(table.extract(value, table.shape), table.shape)
     return None if grad is None else lift_interpreter.plain(value)
@@ -166,7 +168,9 @@ def _owners(
     special = [i for i, g in enumerate(grads.leaves) if g is None or is_sparse(g)]
     if not special or not state:
         return [None] * len(state)
-    marks = {_FIRST_MARK + _MARK_STRIDE * place: i for place, i in enumerate(special)}
+    taken = {size for _, leaf in state for size in shape_of(leaf)}
+    lengths = (n for n in itertools.count(_FIRST_MARK, _MARK_STRIDE) if n not in taken)
+    marks = dict(zip(lengths, special, strict=False))
     probes = jax.tree.map(_abstract, dense_grads)
     for mark, i in marks.items():
         probes[i] = jax.tree.map(functools.partial(_with_length, mark), probes[i])

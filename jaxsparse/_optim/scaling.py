@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from .._backend import Step
 from .._masks import flagged_parts
 from .._types import Mask, Params, State, Tree, Updates
+from .finality import Final
 from .transform import (
     Epilogue,
     Preconditioner,
@@ -73,10 +74,13 @@ PLAIN = Preconditioner(
 )
 
 
-def alone(preconditioner: Preconditioner) -> SparseTransformation:
+def alone(
+    preconditioner: Preconditioner, must_be_last: Final | None = None
+) -> SparseTransformation:
     return sparse_transformation(
         preconditioner.init,
         lambda updates, state, params: preconditioner.update(updates, state, params, Epilogue()),
+        must_be_last=must_be_last,
     )
 
 

@@ -15,29 +15,60 @@ from .._backend import Job, Rule, Slot, Step
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import stored
 from .._types import Hyper, Params, State, Tree, Updates
-from .trees import Gradients, map_params, shape_of
+from . import finality
+from .finality import Final
+from .trees import BCOO_FOR_DENSE, Gradients, holds_bcoo, map_params, shape_of
 
 
 class SparseTransformation(optax.GradientTransformationExtraArgs):
     """A transformation that understands SparseRows, which `lift` therefore leaves as it is."""
 
-    # Whether its state assumes that its updates are applied as they are.
-    must_be_last = False
+    # The optimizer that ends it, if that one's updates must be applied as they are.
+    must_be_last: Final | None = None
 
 
 def sparse_transformation(
     init: Callable[[Params], State],
     update: Callable[[Updates, State, Params], tuple[Updates, State]],
     *,
-    must_be_last: bool = False,
+    must_be_last: Final | None = None,
 ) -> SparseTransformation:
-    def ignoring_extras(
-        updates: Updates, state: State, params: Params = None, **_: object
-    ) -> tuple[Updates, State]:
-        with _backend.use_mesh_of(updates, state, params):
-            return update(updates, state, params)
+    return with_checks(
+        init, lambda updates, state, params, **_: update(updates, state, params), must_be_last
+    )
 
-    transformation = SparseTransformation(init, ignoring_extras)
+
+def with_checks(
+    init: Callable[[Params], State],
+    update: Callable[..., tuple[Updates, State]],
+    must_be_last: Final | None = None,
+) -> SparseTransformation:
+    """The transformation, run on its arguments' mesh, and refusing updates that it would misread."""
+    # A BCOO gradient is for a BCOO parameter. Where `update` gets no parameters and the state has no
+    # arrays, the only sign of a dense one is that `init` has met no other kind.
+    met_bcoo: set[bool] = set()
+
+    def checked_init(params: Params) -> State:
+        if jax.tree.leaves(params):
+            met_bcoo.add(holds_bcoo(params))
+        return init(params)
+
+    def checked_update(
+        updates: Updates, state: State, params: Params = None, **extra: object
+    ) -> tuple[Updates, State]:
+        if params is None and met_bcoo == {False} and holds_bcoo(updates):
+            raise TypeError(
+                f"A gradient is a BCOO, but tx.init was given none. {BCOO_FOR_DENSE} If its parameter "
+                "is a BCOO after all, call tx.update(grads, state, params)."
+            )
+        with _backend.use_mesh_of(updates, state, params):
+            results, state = update(updates, state, params, **extra)
+        finality.check_unchanged(updates, results)
+        if must_be_last:
+            finality.mark(results, must_be_last)
+        return results, state
+
+    transformation = SparseTransformation(checked_init, checked_update)
     transformation.must_be_last = must_be_last
     return transformation
 

@@ -12,6 +12,11 @@ from .._rows.bcoo import is_bcoo, stored, with_data
 from .._types import Tree, TreeDef
 
 _WRAP = "If it is an (indices, values) pair, wrap it: jaxsparse.SparseRows(indices, values, shape)."
+BCOO_FOR_DENSE = "For a dense table, convert it: jaxsparse.SparseRows.from_bcoo(matrix)."
+
+
+def holds_bcoo(tree: Tree) -> bool:
+    return any(map(is_bcoo, jax.tree.leaves(tree, is_leaf=is_leaf)))
 
 
 def is_leaf(x: object) -> bool:
@@ -56,7 +61,17 @@ class Gradients:
         for leaf, part in zip(self.leaves, parts, strict=True):
             if leaf is not None and not (hasattr(part, "shape") or jnp.isscalar(part)):
                 raise ValueError(self._describe_mismatch(other, what))
+        if what == "parameter":
+            self._check_bcoo(parts)
         return parts
+
+    def _check_bcoo(self, params: list[Any]) -> None:
+        for i, (given, param) in enumerate(zip(self._given, params, strict=True)):
+            if is_bcoo(given) and not is_bcoo(param):
+                raise TypeError(
+                    f"The gradient or update at {self.name(i)} is a BCOO, which stands for the stored "
+                    f"values of a BCOO parameter, but that parameter is dense. {BCOO_FOR_DENSE}"
+                )
 
     def check_shape(
         self, index: int, found: tuple[int, ...], what: str, expected: tuple[int, ...] | None = None
@@ -69,6 +84,12 @@ class Gradients:
                 if is_sparse(leaf)
                 else "If these are the rows of a batch, wrap them in jaxsparse.SparseRows"
             )
+            if is_bcoo(self._given[index]):
+                raise ValueError(
+                    f"The gradient at {self.name(index)} is a BCOO whose stored values have shape "
+                    f"{shape}, but its {what} has shape {found}. For a BCOO parameter, give it that "
+                    f"parameter's indices. {BCOO_FOR_DENSE}"
+                )
             raise ValueError(
                 f"The gradient at {self.name(index)} has shape {shape}, but its {what} has shape "
                 f"{found}. {fix}; if the table has changed size, resize its state too."

@@ -18,6 +18,7 @@ from .._backend import Entries, Job, Result
 from .._compat import is_traced
 from . import algebra, bcoo, guard
 from .indices import as_integers, count_rows, ravel, unravel
+from .moved import summed_again
 from .regroup import regroup
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class SparseRows(metaclass=_Advising):
 
     __slots__ = (
         "_coalesced",
+        "_finished_by",
         "_leaves",
         "_origin",
         "_shape",
@@ -73,6 +75,7 @@ class SparseRows(metaclass=_Advising):
     _coalesced: Entries | None
     _uncoalesced: Entries | None
     _origin: tuple[Job, Result] | None
+    _finished_by: str | None  # See _optim/finality.py. It does not survive flattening either.
     _shape: tuple[int, ...]
     _sparse_ndim: int
     _slots: int
@@ -96,7 +99,7 @@ class SparseRows(metaclass=_Advising):
         self._leaves = (guard.seal(summed.ids, summed.table_rows), summed.values)
         self._coalesced = summed
         self._uncoalesced = given if is_traced(summed.values) else None
-        self._origin = None
+        self._origin = self._finished_by = None
         self._shape, self._slots = shape, summed.slots
         self._sparse_ndim = len(shape) - given.values.ndim + 1
 
@@ -138,10 +141,9 @@ class SparseRows(metaclass=_Advising):
                 "jax.vmap, or pick one with jax.tree.map(lambda leaf: leaf[i], stack)."
             )
         count = math.prod(self._shape[: self._sparse_ndim])
+        entries = Entries(guard.unseal(sealed, count), jnp.asarray(values), count, summed=False)
         # Concatenating leaves, as all_gather does, brings duplicates back and changes their length.
-        intact = len(sealed) == self._slots
-        entries = Entries(guard.unseal(sealed, count), jnp.asarray(values), count, intact)
-        return entries if intact else _backend.coalesce(entries)
+        return summed_again(entries) if len(sealed) == self._slots else _backend.coalesce(entries)
 
     def _cheapest_entries(self, sparse_ndim: int | None = None) -> Entries:
         """Entries that may be unsummed and factored, with that many sparse dimensions."""
@@ -275,7 +277,7 @@ class SparseRows(metaclass=_Advising):
         new = object.__new__(cls)
         new._shape, new._sparse_ndim, new._slots = static
         new._leaves, new._coalesced, new._uncoalesced = tuple(leaves), None, None
-        new._origin = None
+        new._origin = new._finished_by = None
         return new
 
 
