@@ -2,6 +2,7 @@
 
 from ._autodiff import embedding_bag, grad, rows_read, value_and_grad
 from ._backend import cpu_backend
+from ._check import check_step
 from ._optim import (
     adagrad,
     adam,
@@ -37,6 +38,7 @@ __all__ = [
     "apply_updates",
     "catch_up",
     "chain",
+    "check_step",
     "clip_by_global_norm",
     "cpu_backend",
     "embedding_bag",

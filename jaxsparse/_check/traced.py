@@ -1,0 +1,198 @@
+"""Following each argument of a step through its jaxpr, to see how its rows are read and written."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from .. import _jaxprs
+from .callers import Callers
+from .sizes import MANY_ROWS, Shape, length, spans_rows
+
+
+class Use(NamedTuple):
+    primitive: str
+    callers: Callers
+
+
+@dataclasses.dataclass
+class Uses:
+    """What the step does with one argument, and with the arrays of its size that are made from it."""
+
+    shape: Shape
+    lookups: list[Use] = dataclasses.field(default_factory=list)  # The model's, not an optimizer's.
+    entries_read: int = 0
+    reordered: Use | None = None  # A lookup of every row, in whose result rows are looked up again.
+    passes: list[Use] = dataclasses.field(default_factory=list)  # Entrywise work, slices and so on.
+    whole_reads: list[Use] = dataclasses.field(default_factory=list)  # Products and reductions.
+    rows_written: bool = False
+    slots: int = 0  # The most rows that one write has room for.
+    idle_write: bool = False  # Its rows are written by ids that no argument affects.
+    rewritten: bool = False  # It is returned with every entry computed anew.
+    dense_gradient: bool = False  # What is returned holds the dense gradient of a lookup.
+    returned_with: set[int] = dataclasses.field(default_factory=set)  # Arguments mixed into that.
+
+
+class Summary(NamedTuple):
+    uses: list[Uses]
+    densified: dict[Shape, Use]  # Where SparseRows of each shape were added to another array.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Value:
+    """What is known about one array."""
+
+    sources: frozenset[int] = frozenset()  # The arguments of which it is a table-sized function.
+    varies: bool = False  # Whether any argument affects it.
+    computed: bool = False  # Whether it takes a pass over those sources.
+    scattered: bool = False  # Whether it is an entrywise function of a scatter into zeros.
+    reordered_by: Use | None = None
+
+    def __or__(self, other: "_Value") -> "_Value":
+        return _Value(
+            self.sources | other.sources,
+            self.varies or other.varies,
+            self.computed or other.computed,
+            self.scattered or other.scattered,
+            self.reordered_by or other.reordered_by,
+        )
+
+
+def summarize(program: _jaxprs.Program) -> Summary:
+    jaxpr = _jaxprs.opened(program)
+    summary = Summary([Uses(getattr(x.aval, "shape", ())) for x in jaxpr.invars], {})
+    inputs = [
+        _Value(frozenset([i] if _has_rows(x) else []), True) for i, x in enumerate(jaxpr.invars)
+    ]
+    results = _Walk(summary, Callers(), 1).run(jaxpr, inputs)
+    for atom, value in zip(jaxpr.outvars, results, strict=True):
+        for i in value.sources if value.computed else ():
+            if summary.uses[i].shape == _jaxprs.shape_of(atom):
+                summary.uses[i].rewritten = True
+                summary.uses[i].dense_gradient |= value.scattered
+                summary.uses[i].returned_with |= value.sources
+    return summary
+
+
+def _has_rows(atom: _jaxprs.Atom) -> bool:
+    return bool(getattr(atom.aval, "shape", ())) and jnp.issubdtype(
+        _jaxprs.dtype_of(atom), jnp.number
+    )
+
+
+_FREE = {"reshape", "squeeze", "sharding_constraint", "reshard", "pvary", "stop_gradient", "name"}
+_PASSES = _jaxprs.ENTRYWISE | {"transpose", "concatenate", "stack", "pad", "rev", "all_gather"}
+_PIECES = {"gather", "dynamic_slice", "slice", "split", "unstack"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Walk:
+    summary: Summary
+    callers: Callers
+    repeats: int  # How often the enclosing scans run this program.
+
+    def run(self, program: _jaxprs.Program, inputs: Sequence[_Value]) -> list[_Value]:
+        jaxpr = _jaxprs.opened(program)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atom: _jaxprs.Atom) -> _Value:
+            return _Value() if isinstance(atom, Literal) else values.get(atom, _Value())
+
+        for eqn in jaxpr.eqns:
+            results = self._step(eqn, list(map(read, eqn.invars)))
+            values.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _step(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
+        name = eqn.primitive.name
+        if (results := self._nested(eqn, inputs)) is not None:
+            return results
+        other = _Value(varies=any(x.varies for x in inputs))
+        if name.startswith("scatter") or name == "dynamic_update_slice":
+            return [self._write(eqn, inputs) | other]
+        if not any(x.sources or x.scattered for x in inputs):
+            return [other] * len(eqn.outvars)
+        if name == "optimization_barrier":
+            return inputs
+        use = Use(name, self.callers.of(eqn))
+        if name in _FREE or (name == "broadcast_in_dim" and _keeps_size(eqn, 0)):
+            return [inputs[0]]
+        if name in _PIECES:
+            return [self._piece(eqn, use, inputs[0], x) | other for x in eqn.outvars]
+        result = other
+        for i, value in enumerate(inputs):
+            kept = name in _PASSES and (name not in _jaxprs.ENTRYWISE or _keeps_size(eqn, i))
+            for uses in self._uses(value):
+                (uses.passes if kept else uses.whole_reads).append(use)
+            if kept and (value.sources or value.scattered):
+                result |= dataclasses.replace(value, computed=True)
+        return [result] * len(eqn.outvars)
+
+    def _uses(self, value: _Value) -> list[Uses]:
+        return [self.summary.uses[i] for i in value.sources]
+
+    def _nested(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value] | None:
+        """The results of an equation that runs other programs on its operands."""
+        name, params, bodies = eqn.primitive.name, eqn.params, list(jaxprs_in_params(eqn.params))
+        if not bodies or name.startswith("scatter") or name == "reduce":
+            return None
+        repeats = self.repeats * (params["length"] if name == "scan" else 1)
+        inner = _Walk(self.summary, self.callers.of(eqn), repeats)
+        if name == "cond":
+            portable = _jaxprs.portable_branch(eqn)
+            branches = [inner.run(x, inputs[1:]) for x in ([portable] if portable else bodies)]
+            chosen = _Value(varies=inputs[0].varies)
+            return [_union([chosen, *xs]) for xs in zip(*branches, strict=True)]
+        if name == "while":
+            return inner.run(params["body_jaxpr"], inputs[params["cond_nconsts"] :])
+        fits = (len(bodies[0].invars), len(bodies[0].outvars)) == (len(inputs), len(eqn.outvars))
+        return inner.run(bodies[0], inputs) if fits else None
+
+    def _piece(self, eqn: JaxprEqn, use: Use, table: _Value, result: _jaxprs.Atom) -> _Value:
+        """A lookup, or a slice so long that it is still the table."""
+        shape = _jaxprs.shape_of(result)
+        window = eqn.params.get("slice_sizes", shape)
+        if long := frozenset(
+            i for i in table.sources if spans_rows(window, self.summary.uses[i].shape)
+        ):
+            piece = dataclasses.replace(table, sources=long, computed=True)
+            for uses in self._uses(piece):
+                uses.passes.append(use)
+            return piece
+        static = all(isinstance(x, Literal) for x in eqn.invars[1:])
+        if static or use.callers.include("_optim") or use.callers.include("_rows"):
+            return _Value()
+        for uses in self._uses(table):
+            uses.lookups.append(use)
+            uses.entries_read += self.repeats * math.prod(shape)
+            if table.reordered_by:
+                uses.reordered = table.reordered_by
+        old = _jaxprs.shape_of(eqn.invars[0])
+        if shape == old and length(old) >= MANY_ROWS:
+            return _Value(table.sources, reordered_by=use)
+        return _Value()
+
+    def _write(self, eqn: JaxprEqn, inputs: list[_Value]) -> _Value:
+        use = Use(eqn.primitive.name, self.callers.of(eqn))
+        result = inputs[0] | _Value(scattered=not inputs[0].sources)
+        if not use.callers.include("_backend") or use.callers.differentiated:
+            return result
+        for uses in self._uses(inputs[0]):
+            uses.rows_written = True
+            uses.slots = max(uses.slots, math.prod(_jaxprs.shape_of(eqn.invars[1])))
+            uses.idle_write |= not inputs[1].varies
+        if not inputs[0].sources and not use.callers.include("_optim"):
+            self.summary.densified.setdefault(_jaxprs.shape_of(eqn.outvars[0]), use)
+        return result
+
+
+def _union(values: Sequence[_Value]) -> _Value:
+    return values[0] | _union(values[1:]) if values else _Value()
+
+
+def _keeps_size(eqn: JaxprEqn, operand: int) -> bool:
+    shapes = map(_jaxprs.shape_of, (eqn.invars[operand], eqn.outvars[0]))
+    return len(set(map(math.prod, shapes))) == 1
