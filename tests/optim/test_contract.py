@@ -136,7 +136,7 @@ def test_a_leaf_may_be_sparse_dense_or_missing_from_step_to_step(name):
 @each_optimizer
 def test_scan_and_vmap_give_what_a_loop_gives(name):
     tx, rng = OPTIMIZERS[name][0], np.random.default_rng(0)
-    step, tables = sparse_step(tx), jnp.asarray(normal(0, 2, 7, 3))
+    step, tables = jax.jit(sparse_step(tx)), jnp.asarray(normal(0, 2, 7, 3))
     ids, values = rng.integers(-1, 7, (2, 3, 5)), normal(1, 2, 3, 5, 3)
 
     def train(table, *batches):
@@ -291,4 +291,5 @@ def test_a_step_can_be_differentiated():
         return (take_step(tx, table, tx.init(table), grad)[0] ** 2).sum()
 
     grad = SparseRows([1, 1, 3], normal(0, 3, 2), (4, 2))
-    assert_close(jax.grad(loss)(0.1, jaxsparse, grad), jax.grad(loss)(0.1, optax, dense(grad)))
+    slope = jax.jit(jax.grad(loss), static_argnums=1)
+    assert_close(slope(0.1, jaxsparse, grad), slope(0.1, optax, dense(grad)))

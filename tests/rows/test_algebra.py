@@ -17,7 +17,7 @@ def pair(seed, k, nnz=9):
 
 
 def touched(x):
-    return np.asarray(x.map(jnp.ones_like).to_dense()) == 1
+    return np.asarray(jax.jit(lambda x: x.map(jnp.ones_like).to_dense())(x)) == 1
 
 
 @pytest.mark.parametrize(("j", "k", "nnz"), [(1, 1, 4), (1, 2, 9), (3, 1, 4), (2, 2, 0)])
@@ -85,9 +85,10 @@ def test_nothing_becomes_dense_unasked(operation, message):
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_bcoo_converts_both_ways(k):
     x, a, _ = pair(0, k)
-    assert_close(x.to_bcoo().todense(), a)
+    assert_close(jax.jit(BCOO.todense)(x.to_bcoo()), a)
     assert_close(SparseRows.from_bcoo(x.to_bcoo()), a)
-    batched = BCOO.fromdense(jnp.asarray(a, jnp.float32), n_batch=k - 1, n_dense=3 - k)
+    layout = {"n_batch": k - 1, "n_dense": 3 - k, "nse": SHAPE[k - 1]}
+    batched = jax.jit(lambda a: BCOO.fromdense(a, **layout))(np.float32(a))
     assert_close(SparseRows.from_bcoo(batched), a)
 
 
