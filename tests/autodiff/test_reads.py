@@ -11,10 +11,6 @@ from tests.helpers import normal
 IDS = np.array([1, 7, 1, -1, 0])
 
 
-# These look up in a reshaped table, which `rows_read` counts as a use of the whole.
-WHOLE = {"stacked", "stacked_all", "stacked_vmap", *RESHAPED} - {"sliced"}
-
-
 def listed(rows):
     return set(np.asarray(rows).tolist()) - {-1}
 
@@ -27,10 +23,7 @@ def listed(rows):
 def test_rows_that_are_not_listed_do_not_matter(lookup, wrappers):
     loss, table = jax.jit(model(lookup, *wrappers)), normal(0, 400, 4)
     rows = listed(jax.jit(jaxsparse.rows_read(loss))(table, IDS))
-    if lookup in WHOLE:
-        assert rows == set(range(400))
-        return
-    assert len(rows) < (400 if lookup == "sliced" else 20)  # A slice lists all that it spans.
+    assert len(rows) < 20  # So that most rows are spoiled.
     spoiled = np.where(np.isin(np.arange(400), list(rows))[:, None], table, table + 1)
     assert loss(spoiled, IDS) == loss(table, IDS)
 
