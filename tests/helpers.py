@@ -9,6 +9,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import jaxsparse
@@ -20,6 +21,17 @@ TABLE_BYTES = 1_000_000 * 64 * 4
 # with two flags. One changes how XLA fuses, and so its temporaries and copies: these options undo it.
 # The other changes how the fused loops become machine code. Later versions of JAX have neither.
 DEFAULT_EMITTERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+
+
+def import_nnx():
+    """nnx imports JAX's private names, so its latest release may not load on the newest JAX."""
+    try:
+        from flax import nnx
+    except ImportError as error:
+        if "jax._src" not in str(error):
+            raise
+        pytest.skip(f"flax.nnx does not support JAX {jax.__version__}")
+    return nnx
 
 
 def normal(seed, *shape, dtype=np.float32):

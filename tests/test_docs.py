@@ -4,7 +4,7 @@ import re
 import pytest
 
 import jaxsparse
-from tests.helpers import ROOT
+from tests.helpers import ROOT, import_nnx
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -17,7 +17,10 @@ def blocks(page):
 def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    for block in blocks(page):
+    # nnx may skip, so its examples go last.
+    for block in sorted(blocks(page), key=lambda block: "nnx" in block):
+        if "nnx" in block:
+            import_nnx()
         if "import torch" in block and importlib.util.find_spec("torch") is None:
             pytest.skip("the rest of the page needs torch")
         exec(compile(block, page.name, "exec"), names)

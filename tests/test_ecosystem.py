@@ -10,12 +10,18 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from jax.experimental.sparse import BCOO
 
 import jaxsparse
-from tests.helpers import assert_close, assert_same_bits, compile_as_users_do, normal, take_step
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    compile_as_users_do,
+    import_nnx,
+    normal,
+    take_step,
+)
 
 BATCHES = np.random.default_rng(0).integers(0, 20, (4, 6))
 # Adagrad's lazy step is its dense one, so whole runs can be compared.
@@ -42,16 +48,17 @@ def test_flax_train_state():
     assert_close(train(*SPARSE), train(*DENSE))
 
 
-class Model(nnx.Module):
-    def __init__(self, rngs):
-        self.embed, self.norm = nnx.Embed(20, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
-
-    def __call__(self, ids):
-        return jnp.sin(self.dropout(self.norm(self.embed(ids)))).sum()
-
-
 def test_nnx_optimizer_keeps_batch_norm_and_dropout_state():
+    nnx = import_nnx()
+
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.embed, self.norm = nnx.Embed(20, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+            self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+        def __call__(self, ids):
+            return jnp.sin(self.dropout(self.norm(self.embed(ids)))).sum()
+
     @nnx.jit
     def sparse_step(model, optimizer, ids):
         graph, params, rest = nnx.split(model, nnx.Param, ...)
@@ -171,7 +178,7 @@ def test_a_bcoo_parameter_trains_its_stored_values(tx, apply):
 
 
 def test_a_huge_bcoo_weight_in_a_flax_module_costs_its_stored_values():
-    size = 1_000_000
+    nnx, size = import_nnx(), 1_000_000
 
     class Layer(nnx.Module):
         def __init__(self):

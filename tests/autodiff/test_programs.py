@@ -33,7 +33,8 @@ def test_each_wrapper_gives_it_alone_and_under_vmap(wrapper):
 
 @settings(max_examples=25)
 @given(
-    st.sampled_from([*LOOKUPS, *RESHAPED]),
+    # nnx may skip, which would take every other program with it. It looks rows up as linen does.
+    st.sampled_from([name for name in [*LOOKUPS, *RESHAPED] if "nnx" not in name]),
     st.lists(st.sampled_from(list(WRAPPERS)), min_size=1, max_size=3),
 )
 def test_generated_programs_give_it(lookup, wrappers):
