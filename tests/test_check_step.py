@@ -226,6 +226,11 @@ COSTLY = {
         "table[order[ids]]",
     ),
     "columns": (training(of_table(lambda t, i: t[:, jnp.array([0, 3, 5])][i])), PARAMS, __file__),
+    "members": (
+        training(of_table(lambda t, i: jax.vmap(lambda f, j: t[f][j])(i % 4, i))),
+        {"t": array(4, ROWS // 4, WIDTH)},
+        "table[member, ids]",
+    ),
     "tanh": (training(of_table(lambda t, i: jnp.tanh(t)[i])), PARAMS, "(`tanh`)"),
 }
 
@@ -273,3 +278,21 @@ def test_nothing_is_run_or_donated(capsys):
 def test_a_step_that_is_not_jitted_is_refused():
     with pytest.raises(TypeError, match=r"jax.jit\(step, donate_argnums"):
         jaxsparse.check_step(training()[0], PARAMS)
+
+
+def test_a_stack_of_tables_owns_its_row_wise_state():
+    step = training(of_table(lambda t, i: t[i % 4, i]), jaxsparse.rowwise_adagrad(0.1))
+    problem = only_problem(check(*step, {"t": array(4, ROWS, WIDTH)}, donate=0))
+    assert problem.startswith("The state of params['t'] is not donated")
+
+
+def test_a_step_made_by_nnx_jit_is_checked():
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Embed(2000, 4, rngs=nnx.Rngs(0))
+
+    @nnx.jit
+    def step(model, ids):
+        model.embedding[...] -= nnx.grad(lambda m: m(ids).sum())(model).embedding[...]
+
+    causes = jaxsparse.check_step(step, model, jnp.arange(3)).problems
+    assert ["not donated" in causes[0], "by jax.grad" in causes[1]] == [True, True]

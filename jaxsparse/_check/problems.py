@@ -49,7 +49,6 @@ class Table:
     def problems(self) -> Iterator[str]:
         """Only first causes: a dense step, or one without donation, has many other passes."""
         own, name = self.weights, self.weights.name
-        shape = (length(own.uses.shape),)
         kept = [x for x in (own, *self.state) if not x.donated and (x.changes or x.copies)]
         if kept:
             what = name if kept[0] is own else f"The state of {name}"
@@ -64,8 +63,8 @@ class Table:
             return
         elif self.gradient == "dense":
             yield self._dense()
-        elif own.uses.slots > own.uses.entries_read > 0 and spans_rows([own.uses.slots], shape):
-            what = f"has a gradient of {own.uses.slots} slots, since most of it is taken"
+        elif self._gradient_is_table_sized():
+            what = f"has a gradient of shape {own.uses.written}, since so much of it is taken"
             yield _table_sized(name, what, next(iter(own.uses.passes), None))
         else:
             arrays = (x for x in (own, *self.state) if not any(x is y for y in kept))
@@ -75,6 +74,12 @@ class Table:
         uses = self.weights.uses
         is_data = not self.weights.changes and length(uses.shape) < MANY_ROWS
         return is_data or uses.entries_read >= math.prod(uses.shape)
+
+    def _gradient_is_table_sized(self) -> bool:
+        """A lookup of one entry may touch its whole row, but no more."""
+        uses = self.weights.uses
+        due = uses.entries_read * (uses.shape[-1] if len(uses.shape) > 1 else 1)
+        return math.prod(uses.written) > due > 0 and spans_rows(uses.written, uses.shape)
 
     def _dense(self) -> str:
         uses, name = self.weights.uses, self.weights.name
@@ -149,7 +154,8 @@ _FIXES = {
     "To mask rows, mask those that are looked up.",
     "convert_element_type": "Look rows up first and cast those: table[ids].astype(dtype). "
     "In flax, leave dtype unset on the Embed.",
-    "gather": "Combine the indices and look up once: table[order[ids]] for table[order][ids].",
+    "gather": "Combine the indices and look up once: table[order[ids]] for table[order][ids], "
+    "and table[member, ids] for table[member][ids].",
     "all-gather": "Look rows up with jaxsparse.embedding_bag, and shard the state like the table.",
 }
 

@@ -9,7 +9,6 @@ from .._types import Tree, TreeDef
 from . import compiled, traced
 from .compiled import Buffer
 from .problems import Argument, Table
-from .sizes import length
 
 
 class StepReport:
@@ -37,7 +36,7 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
     work. XLA's choices depend on shapes and devices, so check with the real ones.
 
     Args:
-        step: A function made by `jax.jit`.
+        step: A function made by `jax.jit` or `flax.nnx.jit`.
         *args: Its arguments. Arrays may be `jax.ShapeDtypeStruct`s, and none is donated.
         **kwargs: Its keyword arguments.
 
@@ -58,6 +57,7 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
             "stay in place. Pass jax.jit(step, donate_argnums=...) itself, then its arguments."
         )
     program = step.trace(*args, **kwargs)
+    program = getattr(program, "traced", program)  # flax.nnx.jit wraps it.
     summary, executable = traced.summarize(program.jaxpr), program.lower().compile()
     buffers = iter(compiled.buffers(executable.as_text()))
     structure: TreeDef
@@ -112,8 +112,7 @@ def _may_own(table: Argument, other: Argument, position: int) -> bool:
 
 
 def _few_rows_written(array: Argument) -> bool:
-    """Not so for a dense layer, of which `catch_up` writes every row."""
-    return array.uses.rows_written and array.uses.slots < length(array.uses.shape)
+    return array.uses.rows_written and not array.uses.all_rows_written
 
 
 def _shared_ending(name: str, other: str) -> int:

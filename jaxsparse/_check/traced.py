@@ -29,7 +29,8 @@ class Uses:
     passes: list[Use] = dataclasses.field(default_factory=list)  # Entrywise work, slices and so on.
     whole_reads: list[Use] = dataclasses.field(default_factory=list)  # Products and reductions.
     rows_written: bool = False
-    slots: int = 0  # The most rows that one write has room for.
+    written: Shape = ()  # The shape of the largest block of rows that is written.
+    all_rows_written: bool = False  # As `catch_up` does to a dense layer.
     idle_write: bool = False  # Its rows are written by ids that no argument affects.
     rewritten: bool = False  # It is returned with every entry computed anew.
     dense_gradient: bool = False  # What is returned holds the dense gradient of a lookup.
@@ -180,9 +181,11 @@ class _Walk:
         result = inputs[0] | _Value(scattered=not inputs[0].sources)
         if not use.callers.include("_backend") or use.callers.differentiated:
             return result
+        block = _jaxprs.shape_of(eqn.invars[1 if use.primitive == "dynamic_update_slice" else 2])
         for uses in self._uses(inputs[0]):
             uses.rows_written = True
-            uses.slots = max(uses.slots, math.prod(_jaxprs.shape_of(eqn.invars[1])))
+            uses.written = max(uses.written, block, key=math.prod)
+            uses.all_rows_written |= block == _jaxprs.shape_of(eqn.invars[0])
             uses.idle_write |= not inputs[1].varies
         if not inputs[0].sources and not use.callers.include("_optim"):
             self.summary.densified.setdefault(_jaxprs.shape_of(eqn.outvars[0]), use)
