@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from .. import _backend
 from .._backend import Entries, Job, Rule, Step
+from .._compat import is_traced
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import stored
 from .._rows.indices import as_integers, count_rows, ravel
@@ -37,7 +38,7 @@ def _exact_adamw(
     weight_decay: Array,
     **owed: Array,
 ) -> tuple[Array, Array, Array, Array]:
-    change, mu, nu, record = skipped_steps.apply_owed(grad, mu, nu, record, **owed)
+    change, mu, nu, record = skipped_steps.apply_owed(grad, mu, nu, record, **owed, ahead=1)
     mu, nu = b1.blend(mu, grad), b2.blend(nu, grad**2)
     direction = mu / corrections[0] / (jnp.sqrt(nu / corrections[1]) + owed["eps"])
     decay = jnp.where(skipped_steps.decays(record, owed["period"]), weight_decay, 0)
@@ -88,8 +89,13 @@ def exact_adamw(
     that on the rows that a batch will read, before the gradient, and on every row before evaluating.
     `update` itself catches up a touched row. A gradient of `None` is a dense one of zeros.
 
-    It must come last in a chain, and needs b1² < b2. The state is Adam's, six numbers a row, and a
-    history of fixed size. The arguments are those of `adamw`; `mask` is read by `init`.
+    It must come last in a chain, and needs b2 of about b1^1.4 or more. Betas that are traced cannot
+    be refused, so a row that waits too long under such betas becomes NaN. Only the place of ε is
+    approximate: a catch-up is within 1e-3 at the default betas, unless gradients are below 1e-5 in
+    the first fifty steps. docs/exact-adamw.md has the bounds.
+
+    The state is Adam's, six numbers a row, and a history of fixed size. The arguments are those of
+    `adamw`; `mask` is read by `init`.
 
     AdamW is from Loshchilov and Hutter, "Decoupled Weight Decay Regularization", ICLR 2019.
 
@@ -101,7 +107,8 @@ def exact_adamw(
     """
     first, second = EmaWeights.of(b1, "b1"), EmaWeights.of(b2, "b2")
     if not any(isinstance(beta, jax.core.Tracer) for beta in (b1, b2)):
-        skipped_steps.check_betas(float(first.decay), float(second.decay))
+        known_eps = 0.0 if is_traced(eps) else float(np.max(eps))
+        skipped_steps.check_betas(float(first.decay), float(second.decay), known_eps)
 
     def init(params: Params) -> ExactAdamWState:
         mu_slot, nu_slot, owed_slot = EXACT_ADAMW.slots
@@ -144,6 +151,8 @@ def exact_adamw(
         run = SkippedSteps.of_columns(state.history).then(
             SkippedSteps.of_step(rate, decays, b1, b2, *corrections)
         )
+        own_eps = jnp.asarray(eps, state.eps.dtype)
+        run = skipped_steps.refuse_slow_fading(run, own_eps)
         history = jnp.concatenate(run, axis=1).astype(state.history.dtype)
         history = history.at[jnp.stack([clock, clock + PERIOD])].set(
             jnp.array([SkippedSteps()], history.dtype)
@@ -153,7 +162,6 @@ def exact_adamw(
             _sweep(records, history, clock) if is_sparse(grad) else records
             for grad, records in zip(grads.leaves, grads.align(owed, "state"), strict=True)
         )
-        own_eps = jnp.asarray(eps, state.eps.dtype)
         return updates, ExactAdamWState(count, mu, nu, owed, history, clock, own_eps)
 
     return sparse_transformation(init, update, must_be_last="exact_adamw")
@@ -187,8 +195,21 @@ def catch_up(params: Params, state: State, rows: Tree = None) -> tuple[Params, S
         )
     with _backend.use_mesh_of(params):
         for i in places:
+            if rows is None:
+                _check_history(nodes[i].history)
             params, nodes[i] = _catch_up(params, nodes[i], rows)
     return params, structure.unflatten(nodes)
+
+
+def _check_history(history: Array) -> None:
+    """Where an error can be raised, and before a pass that dwarfs this one, says why NaN would come."""
+    refused = jnp.isnan(SkippedSteps.of_columns(history).pull).any()
+    if not is_traced(refused) and refused:
+        raise ValueError(
+            "exact_adamw cannot sum the steps that absent rows have missed: its rate was NaN, or its "
+            "betas stayed too long near or past b1² = b2. Keep b2 at least b1^1.4 throughout the "
+            "schedule, or use lazy AdamW."
+        )
 
 
 def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree, ExactAdamWState]:

@@ -5,8 +5,12 @@
     w += shrink·w − pull · m / (√v + ε·pull/weight)        m *= keep1        v *= keep2
 
 `shrink` is the weight decay. `pull` sums the steps that the fading momentum takes, and `weight` is
-the same sum without the fading of √v, which says how large ε has become beside it. Only that place
-of ε is approximate. Two runs compose into one, by `SkippedSteps.then`.
+the same sum without the fading of √v, which says how large ε has become beside it. Two runs compose
+into one, by `SkippedSteps.then`.
+
+**Only the place of ε is approximate.** In each step it counts q times, where q grows as √v fades,
+and pull/weight is the mean of q. `_denominator` also allows for how q is spread about that mean. No
+record says, so the spread is estimated from the betas, as it would be under a constant rate.
 
 **The history** has a row for each time on a clock of PERIOD steps: the run from then until now.
 Every step appends itself to all of them. So a row of the table need only remember when it was last
@@ -20,6 +24,7 @@ to the present. All rows are swept every PERIOD / 2 steps, so the clock overtake
 Changing the record's columns or PERIOD changes a stored format. csrc/exact_rules.h has the kernels.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +37,13 @@ from .._backend import Rule, Slot
 # Part of the saved state's format. Anchors from PERIOD on belong to rows without weight decay.
 PERIOD = 4096
 _TINY = float(np.finfo(np.float32).tiny)
+# Two-point Gauss-Laguerre quadrature, for a sum over steps that fade as b1 does: the weight of its
+# later point, and how far apart the two lie, in mean lives.
+_LATE, _APART = (2 - math.sqrt(2)) / 4, 2 * math.sqrt(2)
+# Momentum must have faded to _TOLERANCE beside √v before ε overtakes the √v of a gradient of 1.
+# Later steps are shaped by ε alone, and no mean and spread describe them. A larger ε than the
+# default overtakes it sooner whatever the betas, which is no reason to refuse them.
+_TOLERANCE, _USUAL_EPS = 1e-3, 1e-8
 
 
 class SkippedSteps(NamedTuple):
@@ -66,12 +78,27 @@ class SkippedSteps(NamedTuple):
 RECORD = (*SkippedSteps(), 0.0)  # A row that is owed nothing, anchored at time 0.
 
 
-def check_betas(b1: float, b2: float) -> None:
+def check_betas(b1: float, b2: float, eps: float = _USUAL_EPS) -> None:
     if not b1**2 < b2:
         raise ValueError(
             f"Exact AdamW needs b1² < b2, but b1 is {b1} and b2 is {b2}: the steps of an absent row "
             "would not die out. Raise b2, lower b1, or use lazy AdamW."
         )
+    if eps > 0 and b2 < 1:
+        steps = 2 * math.log(min(eps, _USUAL_EPS)) / math.log(b2)
+        if steps < PERIOD and (b1**2 / b2) ** (steps / 2) > _TOLERANCE:
+            raise ValueError(
+                f"Exact AdamW needs b1² < b2 with room to spare, but b1 is {b1} and b2 is {b2}: the "
+                "steps of an absent row would die out too slowly to be summed within 1e-3. Make b2 at "
+                "least b1^1.4, or use lazy AdamW."
+            )
+
+
+def refuse_slow_fading(run: SkippedSteps, eps: Array) -> SkippedSteps:
+    """`check_betas` for betas that are traced, so cannot raise: NaN for the runs that it would refuse."""
+    root = jnp.sqrt(run.keep2 + _TINY)
+    beyond = (root < jnp.minimum(eps, _USUAL_EPS)) & (run.keep1 > _TOLERANCE * root)
+    return run._replace(pull=jnp.where(beyond, jnp.nan, run.pull))
 
 
 def swept_rows(table_rows: int, clock: Any) -> tuple[Any, int]:
@@ -97,6 +124,24 @@ def _anchored(run: SkippedSteps, record: Array, clock: Array, period: Array) -> 
     return jnp.concatenate([jnp.full_like(anchor, 0) + x for x in (*run, anchor)], axis=-1)
 
 
+def _denominator(nu: Array, run: SkippedSteps, latest: SkippedSteps, eps: Array) -> Array:
+    """√v + ε·q, averaged over an early and a late q whose mean is the run's. `latest` is one step."""
+    usable = (latest.keep1 > 0) & (latest.keep1 < 1) & (latest.keep2 > 0)
+    b1, b2 = jnp.where(usable, latest.keep1, 0.5), jnp.where(usable, latest.keep2, 1)
+    # How much v fades in a standard deviation of the steps' ages, which is less in a short run.
+    cut = jnp.sqrt(jnp.minimum(run.keep1 / b1, 1) + _TINY)
+    fading = (1 - b2) / b2 * jnp.sqrt(b1) / (1 - b1) * ((1 - cut) / (1 + cut))
+    squares_apart = _APART * fading * (1 + 2 * fading)
+    mean = run.pull / jnp.where(run.weight == 0, 1, run.weight)
+    apart = squares_apart / (mean + jnp.sqrt(mean * mean + (1 - 2 * _LATE) * squares_apart + _TINY))
+    apart = jnp.minimum(apart, 4 * mean)  # Keeps the early q positive.
+    early, late = mean - _LATE * apart, mean + (1 - _LATE) * apart
+    zero = early * (late / jnp.where(mean == 0, 1, mean))
+    # (√v + ε·early)·(√v + ε·late) / (√v + ε·zero), in a form that cannot overflow.
+    root, bend = jnp.sqrt(nu), eps * (early - zero) * (eps * (late - zero))
+    return root + eps * (early + late - zero) + bend / (root + (eps * zero + _TINY))
+
+
 def apply_owed(
     _: Array,
     mu: Array,
@@ -108,9 +153,12 @@ def apply_owed(
     eps: Array,
     clock: Array,
     period: Array,
+    ahead: int = 0,
 ) -> tuple[Array, Array, Array, Array]:
+    """`ahead` is how far the clock is ahead of the history: by one during a step."""
     run, param = _owed(record, history), param.reshape(mu.shape)
-    root = jnp.sqrt(nu) + eps * (run.pull / jnp.where(run.weight == 0, 1, run.weight))
+    latest = history.at[((clock - 1 - ahead) % period).astype(jnp.int32)].get(mode="clip")
+    root = _denominator(nu, run, SkippedSteps(*latest), eps)
     change = run.shrink * param - run.pull * mu / jnp.where(root == 0, 1, root)
     return change, run.keep1 * mu, run.keep2 * nu, _anchored(SkippedSteps(), record, clock, period)
 
