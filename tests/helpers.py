@@ -143,7 +143,7 @@ def run_python(*args, **environment):
         env={**os.environ, **environment},
         capture_output=True,
         text=True,
-        timeout=1800,
+        timeout=600,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.adagrad import adagrad as torch_adagrad
 from torch.optim.optimizer import ParamsT
 
@@ -15,12 +16,17 @@ from ._named import NamedOptimizer, dense_counts, nonzero, real_rows
 
 class _Accumulating(NamedOptimizer):
     _RULE = ADAGRAD_EPS_OUTSIDE
+    _OWN_OPTION = "initial_accumulator_value"
 
     def add_param_group(self, param_group: Group) -> None:
         """Also makes the group's state, which torch's Adagrad has from the start."""
         super().add_param_group(param_group)
+        slots = self._slots(param_group)
         for param in param_group["params"]:
-            self.state[param] = self._complete_state(param_group, weights_of(param), {}, 0)
+            if not is_lazy(param):
+                self.state[param] = self._complete_state(
+                    param_group, slots, weights_of(param), {}, 0
+                )
 
     def share_memory(self) -> None:
         """Moves the accumulators to shared memory."""
@@ -30,7 +36,7 @@ class _Accumulating(NamedOptimizer):
     def _slots(self, group: Group) -> Sequence[Slot]:
         return (self._RULE.slots[0]._replace(name="sum", init=group["initial_accumulator_value"]),)
 
-    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
+    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
         return Step(
             self._RULE,
             {"eps": float(group["eps"])},

@@ -51,6 +51,8 @@ class SparseAdam(NamedOptimizer):
     tensor([ 0.0000, -0.5000])
     """
 
+    _OWN_OPTION = "betas"
+
     def __init__(
         self,
         params: ParamsT,
@@ -92,7 +94,7 @@ class SparseAdam(NamedOptimizer):
             "Use jaxsparse_torch.Adam, which takes both kinds, or build the layer with sparse=True."
         )
 
-    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
+    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
         hyper = adam_hyper(group, count)
         hyper["eps"] /= math.sqrt(hyper["corrections"][1])
         return Step(ADAM, hyper, scale=-float(group["lr"]), negate=bool(group["maximize"]))
@@ -115,6 +117,8 @@ class Adam(NamedOptimizer):
     >>> len(optimizer.state)
     3
     """
+
+    _OWN_OPTION = "betas"
 
     def __init__(
         self,
@@ -152,7 +156,12 @@ class Adam(NamedOptimizer):
     def _slots(self, group: Group) -> Sequence[Slot]:
         return _WITH_PEAK if group["amsgrad"] else MOMENTS
 
-    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
+    def _required(self, saved: Group, state: State) -> list[str]:
+        return super()._required(
+            {"amsgrad": False, **saved}, state
+        )  # SparseAdam has no such option.
+
+    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
         decay, decoupled = nonzero(group["weight_decay"]), group["decoupled_weight_decay"]
         return Step(
             AMSGRAD if group["amsgrad"] else ADAM,

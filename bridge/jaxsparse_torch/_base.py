@@ -1,14 +1,19 @@
 """What all of the bridge's optimizers share: checked groups, closures, and state that keeps its type."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ._gradients import adopt, arithmetic_dtype
+from ._accumulation import guard
+from ._checks import check_storage
+from ._gradients import arithmetic_dtype, merge_repeats
+from ._interrupts import uninterrupted
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -28,40 +33,63 @@ class Optimizer(torch.optim.Optimizer):
     def _check_group(self, group: Group) -> None:
         """Raises on options that cannot work."""
 
+    def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:
+        """Raises unless a saved group, and its parameters' states, can take the place of `group`."""
+
+    def _before_replacing(self, param: Tensor, saved: State) -> None:
+        """Runs once a whole state_dict has been accepted, while the old state is still in place."""
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps every parameter that has a gradient, and returns what `closure` does.
 
-        If it raises, no parameter and no state has changed.
+        If it raises, no parameter and no state has changed. Ctrl-C takes effect before the step
+        or after the whole of it.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         if torch.compiler.is_compiling():
-            torch.compiler.disable(self._step_without_grad)()
+            torch.compiler.disable(uninterrupted)(self._step)
         else:
-            self._step_without_grad()
+            uninterrupted(self._step)
         return loss
 
-    def _step_without_grad(self) -> None:
-        enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)  # torch.no_grad would be a twentieth of a small step.
-        try:
-            self._step()
-        finally:
-            torch._C._set_grad_enabled(enabled)
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """Skips torch's wrapper when it has nothing to do, since it is a third of a small step."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            is_observed = (
+                torch.compiler.is_compiling()
+                or torch.autograd._profiler_enabled()
+                or self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+            )
+            return (observed if is_observed else func)(self, *args, **kwargs)
+
+        return step
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             self._check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
         for param in param_group["params"]:
-            adopt(param)
+            _adopt(param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, except that float32 state of a half-precision parameter stays float32."""
+        """As torch's, except that float32 state of a half-precision parameter stays float32.
+
+        Another kind of optimizer's state, or an incomplete one, is refused, and nothing changes.
+        """
 
         def hide(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            self._accept(saved)
+
             def hidden(own: State) -> State:
                 return {
                     key: _Uncast(value) if isinstance(value, Tensor) and key != "step" else value
@@ -73,6 +101,28 @@ class Optimizer(torch.optim.Optimizer):
 
         with self.register_load_state_dict_pre_hook(hide):
             super().load_state_dict(state_dict)
+
+    def _accept(self, saved: dict[str, Any]) -> None:
+        groups = saved["param_groups"]
+        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+            return  # torch refuses that itself.
+        replaced: list[tuple[Tensor, State]] = []
+        for group, theirs in zip(self.param_groups, groups, strict=True):
+            states = [saved["state"].get(key) or {} for key in theirs["params"]]
+            for state in states:
+                for key, value in state.items():
+                    if isinstance(value, Tensor):
+                        check_storage(value, f"The saved state {key!r}")
+            self._check_saved(group, theirs, states)
+            replaced += zip(group["params"], states, strict=True)
+        for param, state in replaced:
+            self._before_replacing(param, state)
+
+    def _refusal(self, fault: str) -> ValueError:
+        return ValueError(
+            f"{type(self).__name__} cannot load this state_dict: {fault}. Load the whole state of "
+            "the same kind of optimizer, or load only the model and start a fresh optimizer."
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for param, own in state["state"].items():
@@ -87,7 +137,7 @@ class Optimizer(torch.optim.Optimizer):
             for name, default in defaults.items():
                 group.setdefault(name, default)
             for param in group["params"]:
-                adopt(param)
+                _adopt(param)
 
     def _loaded(self, param: Tensor, key: str, tensor: Tensor) -> Any:
         return tensor.to(
@@ -102,6 +152,11 @@ class Optimizer(torch.optim.Optimizer):
                 if id(param) not in seen:
                     seen.add(id(param))
                     yield len(seen) - 1, group, param
+
+
+def _adopt(param: Tensor) -> None:
+    merge_repeats(param)
+    guard(param)
 
 
 def options(stochastic_rounding: bool, **named: Any) -> Group:

@@ -8,13 +8,28 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
+from torch.masked import MaskedTensor
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 TRAINABLE = FLOATS | {torch.complex64, torch.complex128}
+ID_DTYPES = frozenset({torch.int64})  # Of a sparse tensor.
 KERNEL_DTYPES = FLOATS | {torch.int32, torch.int64}
+JAX_DTYPES = TRAINABLE | {
+    *(torch.bool, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e8m0fnu),
+    *(torch.float8_e5m2, torch.float8_e5m2fnuz),
+}
 
 _PLAIN = Tensor, nn.Parameter
 _STRIDED = torch.strided
+_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
 
 
 def check_tensor(
@@ -35,14 +50,50 @@ def is_understood(tensor: Tensor, dtypes: Collection[torch.dtype] = KERNEL_DTYPE
     return _fault(tensor, "", dtypes) is None
 
 
+def is_ordinary(tensor: Tensor, dtypes: Collection[torch.dtype]) -> bool:
+    """The commonest case of `is_understood`, quickly: also contiguous, on the CPU, and not empty."""
+    try:
+        return (
+            type(tensor) in _PLAIN
+            and tensor.dtype in dtypes
+            and tensor.layout is _STRIDED
+            and tensor.is_cpu
+            and tensor.is_contiguous()
+            and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
+            and tensor.data_ptr() > (start := tensor.storage_offset() * tensor.itemsize)
+            and start + tensor.nbytes <= tensor.untyped_storage().nbytes()
+        )
+    except RuntimeError:
+        return False
+
+
+def readable(tensor: Tensor, what: str, dtypes: Collection[torch.dtype] = JAX_DTYPES) -> Tensor:
+    """`check_tensor` for what is only read, so that a negating or conjugating view can be copied."""
+    if _fault(tensor, what, dtypes):
+        check_storage(tensor, what)
+        if not is_wrapper(tensor) and not nn.parameter.is_lazy(tensor):
+            tensor = tensor.resolve_conj().resolve_neg()
+        check_tensor(tensor, what, dtypes)
+    return tensor
+
+
 def check_storage(tensor: Tensor, what: str) -> None:
-    """Raises if the memory of a tensor that only torch will read is freed. Not all its kernels look."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        for name in tensor.__tensor_flatten__()[0]:
-            if isinstance(inner := getattr(tensor, name), Tensor):
-                check_storage(inner, what)
-    elif tensor.layout is _STRIDED and not is_wrapper(tensor) and _is_freed(tensor):
-        raise _freed(tensor, what)
+    """Raises if the memory of a tensor that torch will read is freed. Not all its kernels look."""
+    if is_ordinary(tensor, FLOATS):
+        return
+    parts: list[object] = []
+    if type(tensor) in _PLAIN or not (is_wrapper(tensor) or nn.parameter.is_lazy(tensor)):
+        if tensor.layout is not _STRIDED:
+            parts = [getattr(tensor.detach(), name)() for name in _PARTS.get(tensor.layout, ())]
+        elif not tensor.is_nested and torch._C._has_storage(tensor) and _is_freed(tensor):
+            raise _freed(tensor, what)
+    elif isinstance(tensor, MaskedTensor):
+        parts = [tensor._masked_data, tensor._masked_mask]
+    elif hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    for part in parts:
+        if isinstance(part, Tensor):
+            check_storage(part, what)
 
 
 def check_writable(tensor: Tensor, what: str) -> None:
@@ -50,6 +101,11 @@ def check_writable(tensor: Tensor, what: str) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(
             f"{what} was made under torch.inference_mode(), so it cannot change outside it. "
+            "Replace it with a clone."
+        )
+    if tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj():
+        raise RuntimeError(
+            f"{what} is a ZeroTensor, or a view that negates or conjugates its memory. "
             "Replace it with a clone."
         )
     if not tensor.is_contiguous() and any(
@@ -67,6 +123,8 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def _fault(tensor: Tensor, what: str, dtypes: Collection[torch.dtype]) -> Exception | None:
+    if is_ordinary(tensor, dtypes):
+        return None
     if type(tensor) not in _PLAIN:
         if not isinstance(tensor, Tensor):
             return TypeError(f"{what} is a {type(tensor).__name__}. Make it a torch.Tensor.")
@@ -94,7 +152,7 @@ def _fault(tensor: Tensor, what: str, dtypes: Collection[torch.dtype]) -> Except
     try:
         if _is_freed(tensor):
             return _freed(tensor, what)
-        if tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel():
+        if (not tensor.is_meta and tensor.untyped_storage().data_ptr()) or not tensor.numel():
             return None
     except RuntimeError:  # Inside torch.func's transforms a tensor has no storage to ask.
         pass

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from jaxsparse import SparseRows, is_sparse
 from jaxsparse._interop import Entries, entries_of, sparse_rows_of
 
 from . import _runtime
+from ._checks import check_storage, readable
 from ._gradients import CooGrad, plain
 
 
@@ -26,6 +28,9 @@ def to_jax(tensor: Tensor) -> jax.Array | SparseRows:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"to_jax takes a tensor, not a {type(tensor).__name__}. Use jax.tree.map.")
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(to_jax)(tensor)
+    check_storage(tensor, "The tensor")
     if jax.dtypes.canonicalize_dtype("float64") != "float64":
         _check_narrowing(tensor)
     value = plain(tensor)
@@ -43,9 +48,13 @@ def to_jax(tensor: Tensor) -> jax.Array | SparseRows:
 def to_torch(value: jax.Array | SparseRows) -> Tensor:
     """A JAX array as a tensor that shares its memory, and `SparseRows` as a coalesced COO tensor.
 
+    Do not write to a dense result: the JAX array would change with it. Write to its `clone()`.
+
     >>> jaxsparse_torch.to_torch(jaxsparse.SparseRows([1, 1, -1], [1.0, 2.0, 9.0], (3,))).to_dense()
     tensor([0., 3., 0.])
     """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(to_torch)(value)
     if is_sparse(value):
         rows = from_entries(entries_of(value), value.shape)
         return CooGrad(rows.indices, rows.values.clone()).to_coo(value.shape, coalesced=True)
@@ -54,9 +63,14 @@ def to_torch(value: jax.Array | SparseRows) -> Tensor:
     return torch.from_dlpack(value.block_until_ready())
 
 
-def array(tensor: Tensor) -> jax.Array:
+def array(tensor: Tensor, what: str = "The tensor") -> jax.Array:
+    """The only way by which a tensor reaches JAX."""
     _runtime.enter(tensor)
-    return jax.dlpack.from_dlpack(tensor.detach().resolve_conj().resolve_neg().contiguous())
+    return jax.dlpack.from_dlpack(readable(tensor, what).detach().contiguous())
+
+
+def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    return jax.numpy.dtype(str(dtype).removeprefix("torch."))
 
 
 def capacity(nnz: int) -> int:
@@ -66,6 +80,7 @@ def capacity(nnz: int) -> int:
 
 def to_entries(rows: CooGrad, shape: Any, size: int | None = None) -> Entries:
     """Checked entries, padded to `size`."""
+    rows = rows.readable()
     ids, values = rows.flat_ids(shape), rows.values
     if size is not None:
         ids, values = padded(ids, size, -1), padded(values, size, 0)

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxsparse._interop import count_rows
 
-_guarded = WeakIdKeyDictionary()
+from ._checks import ID_DTYPES, check_storage, readable
 
 
 class CooGrad(NamedTuple):
@@ -21,8 +20,16 @@ class CooGrad(NamedTuple):
 
     @classmethod
     def of_dense(cls, dense: Tensor) -> "CooGrad":
-        dense = torch.atleast_1d(dense)
+        dense = torch.atleast_1d(readable(dense, "A gradient"))
         return cls(torch.arange(len(dense), device=dense.device)[None], dense)
+
+    def readable(self) -> "CooGrad":
+        """The same entries, if their memory may be read."""
+        indices = readable(self.indices, "A sparse gradient's list of ids", ID_DTYPES)
+        values = readable(self.values, "A gradient")
+        return (
+            self if indices is self.indices and values is self.values else CooGrad(indices, values)
+        )
 
     def check(self, shape: torch.Size) -> None:
         sizes = self.indices.new_tensor(shape[: len(self.indices)])[:, None]
@@ -69,56 +76,38 @@ def gradient_of(param: Tensor) -> Tensor | CooGrad:
     grad = plain(cast(Tensor, param.grad))
     if param.layout == torch.strided:
         return grad
+    check_storage(param, "A parameter")
     return CooGrad.of_dense(_at_pattern(param, grad))
 
 
 def plain(grad: Tensor) -> Tensor | CooGrad:
+    """A strided tensor or a CooGrad. Whoever reads a CooGrad's memory first calls its `readable`."""
+    masked = isinstance(grad, MaskedTensor)
+    if not masked and grad.is_sparse and grad.sparse_dim():
+        return CooGrad(grad._indices(), grad._values())
+    check_storage(grad, "A gradient")
     if isinstance(grad, MaskedTensor):
         data, mask = grad.get_data().detach(), grad.get_mask()
         data, mask = torch.atleast_1d(data.to_dense(), mask.to_dense())
         return CooGrad(mask.nonzero().T, data[mask])
-    if not grad.is_sparse:
-        return grad if grad.layout == torch.strided else plain(grad.to_sparse_coo())
-    rows = CooGrad(grad._indices(), grad._values())
-    return rows if grad.sparse_dim() else rows.values.sum(0)
+    if grad.is_sparse:
+        return grad._values().sum(0)
+    return grad if grad.layout == torch.strided else plain(grad.to_sparse_coo())
 
 
-def adopt(param: Tensor) -> None:
-    """Readies a parameter that joins an optimizer."""
+def merge_repeats(param: Tensor) -> None:
+    """Each copy of a sparse parameter's entry would take the whole step."""
     if param.layout == torch.sparse_coo and not param.is_coalesced():
+        check_storage(param, "A parameter")
         merged = param.detach().coalesce()
-        if merged._nnz() < param._nnz():  # Each copy of an entry would take the whole step.
+        if merged._nnz() < param._nnz():
             with torch.no_grad():
                 param.copy_(merged)
-    _guard_ids(param)
-
-
-def _guard_ids(param: Tensor) -> None:
-    """A sparse gradient can share the memory of the batch's ids, which the caller may refill."""
-    if param.layout != torch.strided or isinstance(param, MaskedTensor) or param in _guarded:
-        return
-    if (
-        not param.is_leaf
-        or not (param.is_floating_point() or param.is_complex())
-        or param.is_inference()
-    ):
-        return
-    frozen = not param.requires_grad
-    param.requires_grad_(True)  # A hook can be added only so, and stays for when it is thawed.
-    param.register_post_accumulate_grad_hook(_own_ids)
-    param.requires_grad_(not frozen)
-    _guarded[param] = True
-
-
-def _own_ids(param: Tensor) -> None:
-    grad = param.grad
-    if grad is not None and grad.layout == torch.sparse_coo and not grad.requires_grad:
-        rows = CooGrad(grad._indices().clone(), grad._values())
-        param.grad = rows.to_coo(grad.shape, grad.is_coalesced())
 
 
 def _at_pattern(param: Tensor, grad: Tensor | CooGrad) -> Tensor:
     pattern = _pattern(param)
+    grad = grad.readable() if isinstance(grad, CooGrad) else grad
     if isinstance(grad, CooGrad) and len(grad.indices) != len(pattern):
         grad.check(param.shape)
         grad = grad.to_coo(param.shape).to_dense()

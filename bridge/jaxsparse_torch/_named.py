@@ -5,15 +5,28 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from jaxsparse._interop import Job, Rule, Slot, Step, prefer_huge_pages
+from jaxsparse._interop import Rule, Slot, Step, prefer_huge_pages
 
-from . import _stepping
+from . import _runtime, _stepping
+from ._accumulation import guard
 from ._base import Group, Optimizer, State, check_range, seed_for
+from ._checks import (
+    FLOATS,
+    TRAINABLE,
+    check_storage,
+    check_tensor,
+    check_writable,
+    is_ordinary,
+    is_wrapper,
+)
 from ._gradients import CooGrad, arithmetic_dtype, gradient_of, weights_of
+from ._stepping import TensorJob
 
 _RANGES = ("lr", "lr_decay", "eps", "weight_decay", "initial_accumulator_value", "momentum")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_rehearsed: set[tuple[object, ...]] = set()
 
 
 class PlannedStep(NamedTuple):
@@ -24,15 +37,18 @@ class PlannedStep(NamedTuple):
     grad: Any
     state: State
     seed: tuple[int, int] | None
+    step: Step | None  # For a sparse gradient.
 
 
 class NamedOptimizer(Optimizer):
+    _OWN_OPTION: str  # Every saved group of this kind of optimizer has it, torch's too.
+
     def _slots(self, group: Group) -> Sequence[Slot]:
         """The rule's slots, under torch's names."""
         raise NotImplementedError
 
-    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
-        """The rule for step number `count`. `old` is the state as the step found it."""
+    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
+        """The rule for step number `count`. `fresh` says that its first slot has only just been made."""
         raise NotImplementedError
 
     def _dense_steps(
@@ -68,36 +84,99 @@ class NamedOptimizer(Optimizer):
         if group.get("fused") and group.get("foreach"):
             raise ValueError("fused and foreach cannot both be True. Choose one.")
 
+    def _required(self, saved: Group, state: State) -> list[str]:
+        """The keys that a saved state must have, unless it is empty."""
+        return ["step", *(slot.name for slot in self._slots({**self.defaults, **saved}))]
+
+    def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:
+        slots = self._slots({**self.defaults, **saved})
+        for key, param, state in zip(saved["params"], group["params"], states, strict=True):
+            if not state:
+                continue
+            if missing := [k for k in self._required(saved, state) if state.get(k) is None]:
+                raise self._refusal(f"parameter {key} lacks {missing}, and has {list(state)}")
+            if self._OWN_OPTION not in saved:
+                raise self._refusal(
+                    f"its group lacks {self._OWN_OPTION!r}, and parameter {key} has {list(state)}"
+                )
+            if state.get("lagging") and "lagging" not in self._required(saved, state):
+                raise self._refusal(
+                    f"ExactAdamW still owed steps to parameter {key}, for want of a catch_up()"
+                )
+            # Sizes are left to the step, since a table's state may be grown after loading.
+            for slot in () if is_lazy(param) else slots:
+                table, shape = state.get(slot.name), slot.shape_for(weights_of(param).shape)
+                if isinstance(table, Tensor) and table.dim() != len(shape):
+                    raise self._refusal(
+                        f"{slot.name!r} of parameter {key} has shape {tuple(table.shape)}, where "
+                        f"{tuple(shape)} is needed"
+                    )
+
     def _step(self) -> None:
-        jobs: list[Job] = []
+        jobs: list[TensorJob] = []
         planned: list[PlannedStep] = []
         dense: dict[int, tuple[Group, list[PlannedStep]]] = {}
+        current = None
         for number, group, param in self._numbered():
+            guard(param)  # It may have been replaced or swapped since the last step.
             if param.grad is None:
                 continue
+            if group is not current:  # A group's tables nearly always take the same step.
+                current, slots = group, self._slots(group)
+                steps: dict[tuple[int, bool], Step] = {}
+                kinds: set[tuple[torch.dtype, torch.device]] = set()
             grad = self._as_stepped(group, gradient_of(param))
             weights, old = weights_of(param), self.state.get(param, {})
-            state = self._complete_state(group, weights, old, number)
-            count = int(state.get("step", 0)) + 1
-            plan = PlannedStep(param, weights, grad, state, seed_for(group, count, number))
-            planned.append(plan)
+            state = self._complete_state(group, slots, weights, old, number)
+            count, step = int(state.get("step", 0)) + 1, None
             if isinstance(grad, CooGrad):
-                jobs.append(self._job(group, plan, self._sparse_step(group, count, old)))
+                key = count, bool(slots) and old.get(slots[0].name) is None
+                step = steps[key] = steps.get(key) or self._sparse_step(group, *key)
+            plan = PlannedStep(param, weights, grad, state, seed_for(group, count, number), step)
+            planned.append(plan)
+            if step is not None:
+                jobs.append(self._job(plan, step, [state[slot.name] for slot in slots]))
             elif grad is not None:
-                _check_dense(plan, number)
+                _check_dense(plan, slots, number)
+                if (kind := (weights.dtype, weights.device)) not in kinds:
+                    kinds.add(kind)
+                    self._rehearse(group, weights, number)
                 dense.setdefault(id(group), (group, []))[1].append(plan)
+        self._review(planned)
 
         _stepping.run(jobs)
         for group, plans in dense.values():
             self._step_dense(group, plans)
         for plan in planned:
-            if isinstance(plan.grad, CooGrad):
+            if plan.step is not None:
                 self._after_sparse_step(plan)
-            self.state[plan.param].update(plan.state)
+            if plan.state:
+                self.state[plan.param].update(plan.state)
 
-    def _job(self, group: Group, plan: PlannedStep, step: Step) -> Job:
-        tables = [plan.state[slot.name] for slot in self._slots(group)]
+    def _job(self, plan: PlannedStep, step: Step, tables: list[Tensor]) -> TensorJob:
         return _stepping.make_job(step, plan.grad, plan.weights, tables, plan.seed)
+
+    def _review(self, planned: list[PlannedStep]) -> None:
+        """The last chance to raise or warn before anything is written."""
+
+    def _rehearse(self, group: Group, weights: Tensor, number: int) -> None:
+        """Tries torch's step on a stand-in, once for each kind of parameter and of options."""
+        dtype, device = arithmetic_dtype(weights.dtype), weights.device
+        choice = bool(group.get("fused")), bool(group.get("foreach"))
+        kind = type(self), dtype, device, *choice, *map(type, group.values())
+        if kind in _rehearsed:
+            return
+        stand_in = torch.zeros(1, dtype=dtype, device=device)
+        state = self._complete_state(group, self._slots(group), stand_in, {}, number)
+        try:
+            self._dense_steps(group, [stand_in], [torch.zeros_like(stand_in)], [state])
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"torch cannot step parameter {number}, which is {dtype} on {device}, with "
+                f"fused={group.get('fused')} and foreach={group.get('foreach')}. Give it a group "
+                f"with other options. torch says: {error}"
+            ) from error
+        _rehearsed.add(kind)
 
     def _after_sparse_step(self, plan: PlannedStep) -> None:
         count = plan.state.get("step")
@@ -109,20 +188,26 @@ class NamedOptimizer(Optimizer):
             torch.autograd.graph.increment_version(plan.param)
 
     def _step_dense(self, group: Group, plans: list[PlannedStep]) -> None:
-        wide = [plan.weights.to(arithmetic_dtype(plan.weights.dtype)) for plan in plans]
-        grads = [plan.grad.to(own.dtype) for plan, own in zip(plans, wide, strict=True)]
+        wide = [_cast(plan.weights, arithmetic_dtype(plan.weights.dtype)) for plan in plans]
+        grads = [_cast(plan.grad, own.dtype) for plan, own in zip(plans, wide, strict=True)]
         self._dense_steps(group, wide, grads, [plan.state for plan in plans])
         for plan, own in zip(plans, wide, strict=True):
             if own is not plan.weights:
                 _stepping.assign(plan.weights, own, plan.seed)
 
-    def _complete_state(self, group: Group, weights: Tensor, old: State, number: int) -> State:
+    def _complete_state(
+        self, group: Group, slots: Sequence[Slot], weights: Tensor, old: State, number: int
+    ) -> State:
         """A copy of the state, with what it lacks made, and what the user has replaced checked."""
         state, dtype = dict(old), arithmetic_dtype(weights.dtype)
-        if "step" not in state and (count := self._first_count(group, weights)) is not None:
-            state["step"] = count
-        for slot in self._slots(group):
-            key, shape = slot.name, slot.shape_for(weights.shape)
+        count, whole, device = state.get("step"), weights.shape, weights.device
+        if count is None:
+            if (count := self._first_count(group, weights)) is not None:
+                state["step"] = count
+        elif isinstance(count, Tensor) and count.is_inference():
+            state["step"] = count.clone()  # It could not be advanced once the rows had moved.
+        for slot in slots:
+            key, shape = slot.name, whole if slot.per == "entry" else slot.shape_for(whole)
             table = state.get(key)
             if table is None:
                 start: Any = slot.init
@@ -133,17 +218,20 @@ class NamedOptimizer(Optimizer):
                     else torch.full_like(weights, value, dtype=dtype)
                 )
                 continue
+            if not isinstance(table, Tensor):
+                check_tensor(table, f"State {key!r} of parameter {number}")
             if table.shape != shape:
                 raise ValueError(
                     f"Parameter {number} needs state {key!r} of shape {tuple(shape)}, but it has shape "
                     f"{tuple(table.shape)}. When a table changes size, resize its state too."
                 )
             if (
-                table.layout != torch.strided
-                or table.dtype != dtype
-                or table.device != weights.device
+                table.dtype is not dtype
+                or table.layout is not torch.strided
+                or table.device != device
             ):
-                state[key] = table.to(weights.device, dtype).to_dense()
+                check_storage(table, f"State {key!r} of parameter {number}")
+                state[key] = table.to(device, dtype).to_dense()
         return state
 
 
@@ -157,12 +245,35 @@ def on_huge_pages(table: Tensor) -> Tensor:
     return table
 
 
-def _check_dense(plan: PlannedStep, number: int) -> None:
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.resolve_neg().to(dtype)
+
+
+def _check_dense(plan: PlannedStep, slots: Sequence[Slot], number: int) -> None:
     """Finds, before anything is written, what torch's step would raise on halfway."""
     if plan.grad.shape != plan.weights.shape or plan.grad.device != plan.weights.device:
         raise ValueError(
             f"Parameter {number} is {tuple(plan.weights.shape)} on {plan.weights.device}, but its "
             f"gradient is {tuple(plan.grad.shape)} on {plan.grad.device}. Set its grad to None."
+        )
+    weights, tables = plan.weights, [plan.state[slot.name] for slot in slots]
+    ordinary = type(plan.grad) is Tensor
+    for tensor in weights, *tables:
+        if not is_ordinary(tensor, FLOATS) or tensor.is_inference():
+            ordinary = False
+            check_storage(tensor, "A parameter or its state")
+            check_writable(tensor, "A parameter or its state")
+    if ordinary and plan.seed is None:
+        return
+    rounded_by_jax = plan.seed is not None and weights.dtype != arithmetic_dtype(weights.dtype)
+    if rounded_by_jax or (weights.dtype not in TRAINABLE and not is_wrapper(weights)):
+        check_tensor(weights, f"Parameter {number}", TRAINABLE)
+        _runtime.enter(weights)
+    tensors = weights, plan.grad, *tables
+    if len({is_wrapper(x) and hasattr(x, "device_mesh") for x in tensors}) > 1:
+        raise TypeError(
+            f"Parameter {number}, its gradient and its state mix DTensors with plain tensors: "
+            f"{', '.join(type(x).__name__ for x in tensors)}. Distribute all of them or none."
         )
 
 

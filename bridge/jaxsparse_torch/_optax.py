@@ -9,15 +9,19 @@ import jax
 import optax
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from jaxsparse import is_sparse
-from jaxsparse._interop import Entries, ExactAdamWState, Job, Step, entries_of, sparse_rows_of
+from jaxsparse import SparseRows, is_sparse
+from jaxsparse._interop import Entries, ExactAdamWState, Step, entries_of, sparse_rows_of
 
 from . import _runtime, _stepping
-from ._base import Group, Optimizer, options, seed_for
-from ._convert import array, capacity, from_entries, to_entries, to_torch
+from ._accumulation import guard
+from ._base import Group, Optimizer, State, options, seed_for
+from ._checks import TRAINABLE, check_tensor, check_writable
+from ._convert import array, capacity, from_entries, jax_dtype, to_entries, to_torch
 from ._gradients import CooGrad, arithmetic_dtype, gradient_of, weights_of
+from ._stepping import TensorJob
 
 Factory: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 _PREFIX = (
@@ -80,19 +84,39 @@ class OptaxOptimizer(Optimizer):
             )
 
     def add_param_group(self, param_group: Group) -> None:
-        """Also makes the group's state, which is kept with its first trainable parameter."""
+        """Also makes the group's state, unless a lazy module has yet to shape its parameters."""
         super().add_param_group(param_group)
         params = param_group["params"]
+        if any(map(is_lazy, params)):
+            return
         try:
             with _runtime.precision_for(params):
                 leaves = self._program(len(self.param_groups) - 1).init(param_group)
         except Exception:
             self.param_groups.pop()
             raise
+        self._start(params, leaves)
+
+    def _start(self, params: list[Tensor], leaves: dict[str, jax.Array]) -> None:
+        """The transformation's state is kept with the group's first trainable parameter."""
         for param in params:
             self.state[param]["step"] = 0
         if params:
             self.state[next((p for p in params if p.requires_grad), params[0])].update(leaves)
+
+    def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:
+        params = group["params"]
+        if not any(states) or any(map(is_lazy, params)):
+            return
+        with _runtime.precision_for(params):
+            needed = _Program(self._tx, self._names).keys({**group, **saved, "params": params})
+        found = {key for state in states for key in state if key != "step"}
+        if missing := sorted(needed - found):
+            raise self._refusal(
+                f"it lacks {missing}, which this transformation and these parameter names need"
+            )
+        if found and not needed:
+            raise self._refusal(f"it has {sorted(found)}, but this transformation keeps no state")
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with a copy of each of the transformation's arrays as a tensor."""
@@ -121,36 +145,50 @@ class OptaxOptimizer(Optimizer):
         return self._programs[number]
 
     def _step(self) -> None:
-        calls: list[tuple[Any, ...]] = []
+        calls: list[tuple[Group, _Program, tuple[Any, ...], dict[str, State] | None]] = []
         for number, group in enumerate(self.param_groups):
             params, program = group["params"], self._program(number)
-            if any(param.grad is not None for param in params):
-                homes = {
-                    k: self.state[p] for p in params for k in self.state[p] if k.startswith(_PREFIX)
-                }
-                with _runtime.precision_for(params):
-                    operands = program.operands(group, {k: home[k] for k, home in homes.items()})
-                    if calls:  # It must not fail once an earlier group has given up its state.
-                        program.update.eval_shape(*operands)
-                calls.append((group, program, operands, homes))
+            for param in params:
+                guard(param)  # It may have been replaced or swapped since the last step.
+            if all(param.grad is None for param in params):
+                continue
+            states = [self.state.get(param, {}) for param in params]
+            homes = {k: own for own in states for k in own if k.startswith(_PREFIX)}
+            started = any(states)
+            with _runtime.precision_for(params):
+                leaves = {k: own[k] for k, own in homes.items()} if started else program.init(group)
+                operands = program.operands(group, leaves)
+                if calls:  # It must not fail once an earlier group has given up its state.
+                    program.update.eval_shape(*operands)
+            calls.append((group, program, operands, homes if started else None))
 
         numbers = {id(param): number for number, _, param in self._numbered()}
-        for group, program, operands, homes in calls:
-            with _runtime.precision_for(group["params"]):
+        for group, program, operands, places in calls:
+            params = group["params"]
+            with _runtime.precision_for(params):
                 updates, leaves = jax.block_until_ready(program.update(*operands))
-            holder = next(iter(homes.values()), self.state[group["params"][0]])
-            for key, leaf in leaves.items():
-                homes.get(key, holder)[key] = leaf
+            if places is None:
+                self._start(params, leaves)
+            else:
+                holder = next(iter(places.values()), self.state[params[0]])
+                for key, leaf in leaves.items():
+                    places.get(key, holder)[key] = leaf
             jobs = []
-            for param, update in zip(group["params"], updates, strict=True):
-                if update is not None:
+            for param, update, first in zip(params, updates, _firsts(params), strict=True):
+                if update is not None and first:
                     count = self.state[param]["step"] = self.state[param].get("step", 0) + 1
                     jobs += _apply(param, update, seed_for(group, count, numbers[id(param)]))
             _stepping.run(jobs)
-            _runtime.finish(group["params"][0].device)
+            _runtime.finish(params[0].device)
 
 
-def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[Job]:
+def _firsts(params: list[Tensor]) -> list[bool]:
+    """False where a parameter is listed again. It keeps that place, which saved state counts."""
+    places: dict[int, int] = {}
+    return [places.setdefault(id(param), place) == place for place, param in enumerate(params)]
+
+
+def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[TensorJob]:
     """Adds a dense update, or returns the job that adds a sparse one."""
     weights = weights_of(param)
     torch.autograd.graph.increment_version(param)
@@ -171,25 +209,42 @@ class _Program:
         self.update = jax.jit(self._update, static_argnums=0, donate_argnums=1)
 
     def init(self, group: Group) -> dict[str, jax.Array]:
-        def init(static: Any, hyper: dict[str, Any], params: list[jax.Array]) -> Any:
-            state = self._build(static, hyper).init(_as_tree(static, params))
-            nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, ExactAdamWState))
-            if any(isinstance(node, ExactAdamWState) for node in nodes):
-                raise ValueError(
-                    "Nothing here would call catch_up. Use jaxsparse_torch.ExactAdamW."
-                )
-            return _by_path(state)
-
         static, hyper = self._hyperparameters(group)
-        params = [array(weights_of(param)) for param in group["params"]]
+        params = [array(weights_of(param), "A parameter") for param in group["params"]]
         # Kept operands tie the state to their device, whether or not it is computed from them.
-        program = jax.jit(functools.partial(init, static), keep_unused=True)
+        program = jax.jit(functools.partial(self._init, static), keep_unused=True)
         return jax.block_until_ready(program(hyper, params))
 
-    def operands(self, group: Group, leaves: dict[str, Any]) -> tuple[Any, ...]:
+    def keys(self, group: Group) -> set[str]:
+        """Those of `init`, found without making any state."""
         static, hyper = self._hyperparameters(group)
-        grads = [self._gradient(i, param) for i, param in enumerate(group["params"])]
-        weights = [weights_of(param) for param in group["params"]]
+        params = [
+            jax.ShapeDtypeStruct(tuple(own.shape), jax_dtype(own.dtype))
+            for own in map(weights_of, group["params"])
+        ]
+        return set(jax.eval_shape(functools.partial(self._init, static), hyper, params))
+
+    def _init(self, static: Any, hyper: dict[str, Any], params: list[jax.Array]) -> Any:
+        state = self._build(static, hyper).init(_as_tree(static, params))
+        nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, ExactAdamWState))
+        if any(isinstance(node, ExactAdamWState) for node in nodes):
+            raise ValueError("Nothing here would call catch_up. Use jaxsparse_torch.ExactAdamW.")
+        return _by_path(state)
+
+    def operands(self, group: Group, leaves: dict[str, Any]) -> tuple[Any, ...]:
+        """Raises now on whatever would stop the update from being written."""
+        static, hyper = self._hyperparameters(group)
+        params = group["params"]
+        weights = [weights_of(param) for param in params]
+        arrays = [array(own, "A parameter") for own in weights]
+        for param, own in zip(params, weights, strict=True):
+            if param.grad is not None:
+                check_tensor(own, "A parameter", TRAINABLE)
+                check_writable(own, "A parameter")
+        grads = [
+            self._gradient(place, params[place]) if first else None
+            for place, first in enumerate(_firsts(params))
+        ]
         for own, grad in zip(weights, grads, strict=True):
             odd = not own.is_contiguous() or (own.is_cpu and own.data_ptr() % 64)
             if odd and isinstance(grad, Entries) and not self._warned:
@@ -200,14 +255,14 @@ class _Program:
                     "or use one of the named optimizers.",
                     stacklevel=2,
                 )
-        return static, leaves, hyper, grads, [array(own) for own in weights]
+        return static, leaves, hyper, grads, arrays
 
     def _gradient(self, place: int, param: Tensor) -> jax.Array | Entries | None:
         if param.grad is None:
             return None
         grad, shape = gradient_of(param), weights_of(param).shape
         if not isinstance(grad, CooGrad):
-            return array(grad)
+            return array(grad, "A gradient")
         if param.layout != torch.strided:
             return array(grad.values)
         # Sizes only grow, or several tables would compile every combination of them.
@@ -252,7 +307,19 @@ class _Program:
         state = _from_paths(jax.eval_shape(tx.init, tree), leaves)
         updates, state = tx.update(_as_tree(static, grads), state, tree)
         listed = updates if static[2] is None else [updates[name] for name in static[2]]
+        for update, param in zip(listed, params, strict=True):
+            if update is not None and not _fits(update, param):
+                raise ValueError(
+                    f"tx gave an update of shape {update.shape} for a parameter of shape "
+                    f"{param.shape}. It must return updates like its gradients."
+                )
         return [entries_of(u) if is_sparse(u) else u for u in listed], _by_path(state)
+
+
+def _fits(update: jax.Array | SparseRows, param: jax.Array) -> bool:
+    if is_sparse(update):
+        return update.shape == param.shape
+    return jax.numpy.broadcast_shapes(update.shape, param.shape) == param.shape
 
 
 def _as_tree(static: Any, leaves: list[Any]) -> Any:

@@ -15,23 +15,26 @@ from torch.utils.dlpack import to_dlpack
 from jaxsparse._interop import HostRuntime
 
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags that Linux keeps for a process.
-_started = _forked = False
+_forked = False
 
 
 def _note_fork() -> None:
     global _forked
     _forked = True
+    host.cache_clear()
+
+
+@functools.cache
+def _watch_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_fork)
+    # DataLoader workers fork but never use JAX, and a child that tries gets the error of `enter`.
+    warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
 
 
 def enter(tensor: torch.Tensor) -> None:
-    """Raises if JAX cannot work on the tensor's device in this process."""
-    global _started
-    if not _started:
-        _started = True
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=_note_fork)
-        # DataLoader workers fork but never use JAX, and a child that tries gets the error below.
-        warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
+    """Raises if JAX cannot work on the tensor's device in this process. The kernels need no JAX."""
+    _watch_forks()
     if _forked:
         raise RuntimeError(
             "JAX's threads do not survive a fork, so this process would hang. Start processes that "
@@ -55,8 +58,10 @@ def enter(tensor: torch.Tensor) -> None:
 @functools.cache
 def host() -> HostRuntime:
     """The kernel runs on torch's threads, except after a fork, when OpenMP may wait for dead ones."""
+    _watch_forks()  # Finding the kernels has started JAX.
     # Looking in torch's extension module also looks in the libraries that it loads.
-    loop = None if _born_of_a_fork() else ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    forked = _forked or _born_of_a_fork()
+    loop = None if forked else ctypes.CDLL(torch._C.__file__).torch_parallel_for
     return HostRuntime(to_dlpack, loop, torch.get_num_threads)
 
 

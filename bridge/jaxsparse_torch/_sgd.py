@@ -31,6 +31,8 @@ class SGD(NamedOptimizer):
     tensor([1.0000, 0.5000])
     """
 
+    _OWN_OPTION = "dampening"
+
     def __init__(
         self,
         params: ParamsT,
@@ -68,12 +70,14 @@ class SGD(NamedOptimizer):
     def _slots(self, group: Group) -> Sequence[Slot]:
         return renamed(MOMENTUM, "momentum_buffer") if group["momentum"] else ()
 
+    def _required(self, saved: Group, state: State) -> list[str]:
+        return []  # As in torch, a missing buffer is that of a parameter before its first step.
+
     def _first_count(self, group: Group, weights: Tensor) -> Any:
         return 0 if group.get("stochastic_rounding") else None  # Only the random bits need one.
 
-    def _sparse_step(self, group: Group, count: int, old: State) -> Step:
+    def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
         rule = NESTEROV_MOMENTUM if group["nesterov"] else MOMENTUM
-        fresh = old.get("momentum_buffer") is None
         momentum = EmaWeights(float(group["momentum"]), 1.0 if fresh else 1.0 - group["dampening"])
         return Step(
             rule if momentum.decay else IDENTITY,

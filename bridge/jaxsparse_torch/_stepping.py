@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -12,62 +11,112 @@ import torch
 from torch import Tensor
 
 from jaxsparse import _interop
-from jaxsparse._interop import Entries, Job, Step, count_rows, regroup
+from jaxsparse._interop import Entries, Rule, Step, count_rows, regroup
 
 from . import _runtime
-from ._convert import array, capacity, from_entries, padded, to_entries
+from ._checks import FLOATS, ID_DTYPES, TRAINABLE, check_tensor, check_writable, is_ordinary
+from ._convert import array, capacity, from_entries, jax_dtype, padded, to_entries
 from ._gradients import CooGrad, arithmetic_dtype
 
 Seed = tuple[int, int] | None
-TensorJob: TypeAlias = Any  # A Job that holds tensors, as HostRuntime.step describes it.
+
+
+class _TensorEntries(NamedTuple):
+    ids: Tensor
+    values: Tensor
+    summed: bool = False
+
+
+class TensorJob(NamedTuple):
+    """What `HostRuntime.step` reads of a Job, in tensors, and quicker to build than one."""
+
+    grad: _TensorEntries
+    step: Step
+    param: Tensor
+    state: Sequence[Tensor]
+    seed: Seed
+    suits_kernel: bool
 
 
 def make_job(
     step: Step, grad: CooGrad, weights: Tensor, state: Sequence[Tensor], seed: Seed
-) -> Job:
-    """Complex numbers are stepped as pairs of real ones, as in torch, and a scalar as a vector."""
-    values = grad.values
-    if weights.dim() == 0:
+) -> TensorJob:
+    """The only way by which a step's tensors reach the kernels, so each is checked here."""
+    ids, values = grad
+    dtype = weights.dtype
+    wide = (arithmetic_dtype(dtype),)
+    suits_kernel = (
+        is_ordinary(weights, FLOATS)
+        and is_ordinary(ids, ID_DTYPES)
+        and (is_ordinary(values, (dtype, *wide)) or not step.rule.reads_grad)
+    )
+    for table in state:
+        suits_kernel = suits_kernel and is_ordinary(table, wide)
+    if not suits_kernel:
+        (ids, values), weights, state = _checked(grad, weights, state)
+        suits_kernel = weights.is_cpu and all(map(Tensor.is_contiguous, (weights, *state)))
+        if suits_kernel:
+            ids, values = ids.contiguous(), values.contiguous() if step.rule.reads_grad else values
+    if not (shape := weights.shape):  # A scalar is stepped as a vector.
         weights, state = weights[None], [table[None] for table in state]
-    if weights.is_complex():
-        weights, values = torch.view_as_real(weights), torch.view_as_real(values.resolve_conj())
-        state = [torch.view_as_real(table) for table in state]
-    if values.shape[1:] != weights.shape[grad.indices.shape[0] :]:
+        shape = weights.shape
+    k, nnz = ids.shape
+    if k > len(shape) or values.shape != (nnz, *(*shape,)[k:]):
         raise ValueError(
-            f"A gradient has rows of shape {tuple(values.shape[1:])}, but its parameter has shape "
-            f"{tuple(weights.shape)}. After resizing a parameter, set its grad to None."
+            f"A gradient has {k} sparse dimensions and rows of shape {tuple(values.shape[1:])}, but "
+            f"its parameter has shape {tuple(shape)}. After resizing a parameter, set its grad to None."
+        )
+    if weights.numel() > _interop.MAX_ROWS:
+        count_rows(shape[:k])
+    if k == len(shape) > 1 and step.rule.needs_whole_rows:
+        suits_kernel = False
+    return TensorJob(_TensorEntries(ids, values), step, weights, state, seed, suits_kernel)
+
+
+def _checked(
+    grad: CooGrad, weights: Tensor, state: Sequence[Tensor]
+) -> tuple[CooGrad, Tensor, Sequence[Tensor]]:
+    """Complex numbers become pairs of real ones, as in torch."""
+    check_tensor(weights, "A parameter", TRAINABLE)
+    wide = arithmetic_dtype(weights.dtype)
+    for table in state:
+        check_tensor(table, "A parameter's state", (wide,))
+    ids, values = grad.readable()
+    if not ids.device == values.device == weights.device:
+        raise ValueError(
+            f"A gradient is on {values.device}, but its parameter is on {weights.device}. After "
+            "moving a parameter, set its grad to None."
         )
     if values.dtype is not weights.dtype:
-        values = values.to(arithmetic_dtype(weights.dtype))
-    # The core's types speak of JAX arrays, in whose places these hold tensors.
-    ids, values, param, tables, bits = cast(
-        Any, (grad.indices, values, weights, tuple(state), seed)
-    )
-    entries = Entries(ids, values, math.prod(weights.shape[: ids.shape[0]]), summed=False)
-    return Job(entries, step, param, tables, "add", bits)
+        values = values.to(wide)
+    if weights.is_complex():
+        if weights.dim() == 0:
+            weights, state = weights[None], [table[None] for table in state]
+        weights, values, *state = map(torch.view_as_real, (weights, values, *state))
+    return CooGrad(ids, values), weights, state
 
 
 def run(jobs: Sequence[TensorJob]) -> None:
+    """Takes every step, or raises and takes none."""
     direct, commits = [], []
     written: list[Tensor] = []
+    has_kernel: dict[Rule, bool] = {}
     for job in jobs:
-        indices, values = job.grad.ids, job.grad.values
-        if values.numel() == 0:
+        if job.grad.values.numel() == 0:
+            continue
+        if (rule := job.step.rule) not in has_kernel:
+            has_kernel[rule] = _interop.has_kernel(job.step)
+        if job.suits_kernel and has_kernel[rule]:
+            direct.append(job)
+            written += job.param, *job.state
             continue
         _runtime.enter(job.param)
-        if not _suits_kernel(job):
-            commits.append(_deferred(job) if _shares_memory(job, jobs) else _portable(job))
-            continue
-        if job.step.rule.reads_grad:
-            values = values.resolve_neg().contiguous()
-        if values is not job.grad.values or not indices.is_contiguous():
-            grad = dataclasses.replace(job.grad, ids=indices.contiguous(), values=values)
-            job = dataclasses.replace(job, grad=grad)
-        direct.append(job)
-        written += job.param, *job.state
+        for table in job.param, *job.state:
+            check_writable(table, "A parameter or its state")
+        commits.append(_deferred(job) if _shares_memory(job, jobs) else _portable(job))
     if direct:
         try:
-            _runtime.host().step(direct)
+            _runtime.host().step(cast(Any, direct))
         except IndexError:
             for job in direct:
                 _gradient(job).check(job.param.shape)
@@ -94,19 +143,9 @@ def coalesced(rows: CooGrad, shape: Any, whole_rows: bool = False) -> CooGrad:
 def assign(weights: Tensor, wide: Tensor, seed: Seed) -> None:
     """Rounds `wide` into `weights`, stochastically if there is a seed."""
     if seed is not None and weights.dtype != wide.dtype:
-        dtype = jax.numpy.dtype(str(weights.dtype).removeprefix("torch."))
+        dtype = jax_dtype(weights.dtype)
         wide = torch.from_dlpack(_round(dtype, array(wide), np.array(seed, np.uint32))).clone()
     weights.copy_(wide)
-
-
-def _suits_kernel(job: TensorJob) -> bool:
-    step, param = job.step, job.param
-    if step.rule.needs_whole_rows and job.grad.ids.shape[0] == param.dim() > 1:
-        return False
-    if param.numel() > _interop.MAX_ROWS:
-        count_rows(param.shape[: len(job.grad.ids)])
-    contiguous = param.is_contiguous() and all(map(Tensor.is_contiguous, job.state))
-    return param.is_cpu and contiguous and _interop.has_kernel(step)
 
 
 def _shares_memory(job: TensorJob, jobs: Sequence[TensorJob]) -> bool:

@@ -1,3 +1,5 @@
+import copy
+
 import torch
 
 import jaxsparse
@@ -65,3 +67,21 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def embedding(fill=1.0, sparse=True, **options):
+    weights = torch.full((5, 2), fill)
+    return torch.nn.Embedding.from_pretrained(weights, freeze=False, sparse=sparse, **options)
+
+
+def look_up_and_step(layer, optimizer, *ids):
+    for one in ids:
+        optimizer.zero_grad()
+        layer(torch.tensor([one])).square().sum().backward()
+        optimizer.step()
+
+
+def snapshot(optimizer):
+    """A copy of the parameters and the state."""
+    params = [param.detach() for group in optimizer.param_groups for param in group["params"]]
+    return copy.deepcopy((params, optimizer.state_dict()["state"]))

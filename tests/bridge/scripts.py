@@ -1,17 +1,20 @@
 """Checks that need a process of their own: python -m tests.bridge.scripts NAME [FOLDER]."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import resource
 import sys
 import warnings
 
+import pytest
 import torch
 from torch import nn
 
+import jaxsparse
 import jaxsparse_torch as ours
-from tests.bridge.helpers import BUILDERS, table, train
+from tests.bridge.helpers import BUILDERS, embedding, table, train
 
 
 def memory():
@@ -32,16 +35,23 @@ def memory():
         assert peak() - warm < 0.1 * param.nbytes, f"{name} leaks"
 
 
-def _step_in_child(optimizer, param):
-    try:
-        train(optimizer, param, [0])
-    except RuntimeError as error:
-        os._exit(0 if "spawn" in str(error) else 2)
-    os._exit(1)
+def _step_in_child(optimizer, layer):
+    """Only what needs JAX itself is refused, and then nothing has changed."""
+    optimizer.zero_grad()
+    layer(torch.arange(256) % 16).sum().backward()
+    if jaxsparse.cpu_backend() == "native":
+        optimizer.step()
+    else:
+        with pytest.raises(RuntimeError, match="spawn"):
+            optimizer.step()
+    with pytest.raises(RuntimeError, match="spawn"):
+        ours.to_jax(layer.weight)
 
 
 def forking():
-    layer = nn.Embedding(16, 2, sparse=True)
+    torch.set_num_threads(2)
+    torch.zeros(50_000, 64)  # Starts torch's threads, which a child must not wait for.
+    layer = nn.Embedding(16, 64, sparse=True).share_memory()
     optimizer, before = ours.SGD(layer.parameters(), lr=1), layer.weight.detach().clone()
     with warnings.catch_warnings(record=True) as caught:
         for _ in range(2):  # The second epoch forks after JAX has started.
@@ -52,12 +62,14 @@ def forking():
     assert not [w for w in caught if "JAX" in str(w.message)]
     torch.testing.assert_close(layer.weight.detach(), before - 2)
     child = multiprocessing.get_context("fork").Process(
-        target=_step_in_child, args=(optimizer, layer.weight)
+        target=_step_in_child, args=(optimizer, layer)
     )
     child.start()
     child.join(30)
     child.kill()
     assert child.exitcode == 0
+    in_child = 16 if jaxsparse.cpu_backend() == "native" else 0
+    torch.testing.assert_close(layer.weight.detach(), before - 2 - in_child)
 
 
 def forking_before_the_first_step():
@@ -80,6 +92,17 @@ def forking_before_the_first_step():
     assert not shared[256:].any()
 
 
+class _TwoTables(nn.Module):
+    """Their gradients share their values."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList([embedding(0.0), embedding(0.0)])
+
+    def forward(self, ids):
+        return ((self.tables[0](ids) + self.tables[1](ids)) * torch.tensor([1.0, 2.0])).sum()
+
+
 def _train_replica(rank, folder):
     def run(wrap, share):
         torch.manual_seed(0)
@@ -99,6 +122,15 @@ def _train_replica(rank, folder):
     torch.distributed.all_gather(replicas, own)
     assert torch.equal(*replicas)
     torch.testing.assert_close(own, run(lambda model: model, slice(None)))
+
+    model = nn.parallel.DistributedDataParallel(_TwoTables())
+    optimizer = ours.SGD(model.parameters(), lr=1)
+    model(torch.tensor([1, 3])).backward()
+    optimizer.step()
+    assert [param[1].tolist() for param in model.parameters()] == [[-1, -2]] * 2
+    # If a model outlives the group, torch joins gloo's threads while it holds the GIL, and may hang.
+    del model
+    gc.collect()
     torch.distributed.destroy_process_group()
 
 

@@ -8,7 +8,7 @@ import torch
 from tests.backend.test_kernels import each_instruction_set
 from tests.bridge.helpers import BUILDERS, assert_close, assert_equal, random_gradient, table
 
-pytestmark = pytest.mark.usefixtures("native")
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("native")]
 TABLES = [
     ((3000, 17), 1, 9000),
     ((5,), 1, 3),

@@ -96,16 +96,24 @@ def test_an_empty_gradient_advances_the_count_and_none_does_not(name):
 @pytest.mark.parametrize("sparse_first", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_a_gradient_on_every_row_gives_the_dense_step(name, options, sparse_first, dtype):
-    if dtype.is_complex and options.get("fused"):
-        options = {}
     (optimizer, param), (oracle, expected) = both(name, dtype=dtype, **options)
+    # torch fuses no complex step. Sparse steps are never fused, so only the dense ones are refused.
+    refused = dtype.is_complex and options.get("fused")
+    if refused:
+        oracle.param_groups[0]["fused"] = False
     for seed in range(6):
         grad = coo([*range(10), 3], 0.01, param) + random_gradient(seed, param) * (
             1j if dtype.is_complex else 1
         )
         given = grad if (seed % 3 < 2) == sparse_first else grad.to_dense()
+        if refused and not given.is_sparse:
+            with pytest.raises(RuntimeError, match="complex64.*fused=True"):
+                step(optimizer, param, given)
+            continue
         assert_close(step(optimizer, param, given), step(oracle, expected, grad.to_dense()))
         assert_equal(param.grad.to_dense(), grad.to_dense())
+    if refused:
+        oracle.param_groups[0]["fused"] = True
     assert optimizer.state[param].keys() == oracle.state[expected].keys()
     assert optimizer.state_dict()["param_groups"] == oracle.state_dict()["param_groups"]
 

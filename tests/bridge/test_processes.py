@@ -24,9 +24,13 @@ print("held")
 """
 
 
-@pytest.mark.parametrize("check", ["memory", "forking", "data_parallel"])
+@pytest.mark.parametrize("check", ["memory", "forking"])
 def test_in_a_process_of_its_own(check, backend, tmp_path):
     assert "held" in run_python("-m", "tests.bridge.scripts", check, tmp_path)
+
+
+def test_replicas_agree_with_one_process(tmp_path):
+    assert "held" in run_python("-m", "tests.bridge.scripts", "data_parallel", tmp_path)
 
 
 def test_a_child_forked_before_the_first_step_can_step(native):

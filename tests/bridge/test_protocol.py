@@ -12,6 +12,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import jaxsparse
 import jaxsparse_torch as ours
@@ -161,6 +165,56 @@ def test_state_and_parameters_may_be_edited_or_replaced_between_steps():
     assert_close(run(ours), run(torch.optim))
 
 
+@pytest.mark.parametrize(
+    "register", [register_optimizer_step_pre_hook, register_optimizer_step_post_hook]
+)
+def test_hooks_on_all_optimizers_run(register):
+    optimizer, seen = ours.SGD([table()]), []
+    with register(lambda own, *_: seen.append(own)):
+        optimizer.step()
+    assert seen == [optimizer]
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_the_profiler_sees_a_step():
+    optimizer = ours.SGD([table()])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+
+
+def test_sgd_without_momentum_keeps_no_state():
+    param = table()
+    optimizer = ours.SGD([param])
+    step(optimizer, param, coo([1], 1, param), torch.ones(10, 4))
+    assert optimizer.state_dict()["state"] == {}
+
+
+@pytest.mark.parametrize("name", [name for name in BUILDERS if name != "SparseAdam"])
+def test_a_lazy_layer_trains_once_it_has_run(name):
+    lazy, twin, x = nn.LazyLinear(2), nn.Linear(3, 2), torch.ones(1, 3)
+    optimizer = BUILDERS[name](lazy.parameters(), lr=0.1)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    lazy(x)
+    twin.load_state_dict(lazy.state_dict())
+    for layer, own in ((lazy, optimizer), (twin, BUILDERS[name](twin.parameters(), lr=0.1))):
+        before = layer.weight.detach().clone()
+        for _ in range(2):
+            layer(x).sum().backward()
+            own.step()
+        assert (layer.weight < before).all()
+    assert_equal(lazy.state_dict(), twin.state_dict())
+
+
+def test_sparse_adam_takes_a_table_that_is_made_later():
+    param = nn.UninitializedParameter()
+    optimizer = ours.SparseAdam([param], lr=0.1)
+    param.materialize((10, 4))
+    param.data.zero_()
+    assert_close(step(optimizer, param, coo([1], 1, param))[:2, 0], [0, -0.1])
+
+
 def test_state_of_the_wrong_size_is_refused():
     param = table()
     optimizer = ours.Adagrad([param])
@@ -196,6 +250,11 @@ def test_clipping_runs_inside_a_compiled_function():
         return norm, ours.get_total_norm([param.grad])
 
     assert_close(torch.stack(clip()), [8**0.5, 0.5**0.5])
+
+
+def test_tensors_cross_inside_a_compiled_function():
+    cross = torch.compile(lambda x: ours.to_torch(ours.to_jax(x + 1)) * 2, backend="eager")
+    assert cross(torch.ones(2)).tolist() == [4, 4]
 
 
 @pytest.mark.parametrize(
