@@ -27,7 +27,7 @@ def is_stored(x: jax.Array) -> bool:
         return bool(eqn.params["name"] == "on_rows")
     if name in ("reshape", "stop_gradient", "pvary"):
         return all(map(is_stored, getattr(eqn, "in_tracers", ())))
-    return name in ("scan", "while", "cond", "optimization_barrier")
+    return name in ("scan", "while", "cond", "optimization_barrier", "jaxsparse_step_or_fuse")
 
 
 def is_ref(x: jax.Array) -> bool:

@@ -74,6 +74,15 @@ class Optimizer(torch.optim.Optimizer):
 
         return step
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's, whose wrappers take a twentieth of a pooled step even if nobody is watching."""
+        if not set_to_none or torch.compiler.is_compiling() or torch.autograd._profiler_enabled():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    param.grad = None
+
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             self._check_group({**self.defaults, **param_group})

@@ -30,6 +30,8 @@ class EmbeddingBag(nn.EmbeddingBag):
     ([[3, 5]], [[3.0], [1.0]])
     """
 
+    _rows_expected = 0  # In the next gradient.
+
     def __init__(
         self,
         num_embeddings: int,
@@ -85,7 +87,7 @@ class EmbeddingBag(nn.EmbeddingBag):
             return super().forward(input, offsets, weights)
         count = len(input) if bounds is None else len(bounds) - 1
         bags = Bags.of(input, bounds, count, len(table), self.padding_idx)
-        pooled = _SumBags.apply(table, weights, bags)
+        pooled = _SumBags.apply(table, weights, bags, self)
         if self.mode == "mean":
             equal = bounds is None and self.padding_idx is None
             pooled = pooled / (input.shape[1] if equal else bags.sizes().clamp_(min=1))
@@ -145,23 +147,27 @@ class _SumBags(torch.autograd.Function):
     """Its result and its gradients are in at least float32. Autograd casts the latter as needed."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, weights: Tensor | None, bags: Bags) -> Tensor:
-        ctx.bags, ctx.shape = bags, table.shape
+    def forward(
+        ctx: Any, table: Tensor, weights: Tensor | None, bags: Bags, layer: EmbeddingBag
+    ) -> Tensor:
+        ctx.bags, ctx.shape, ctx.layer = bags, table.shape, layer
         if weights is not None:
             ctx.save_for_backward(weights, table if weights.requires_grad else None)
         return _pooling.sum_bags(table, bags, _flat(weights, bags, table.dtype))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         weights, table = ctx.saved_tensors or (None, None)
-        grad = grad.to_dense().resolve_neg().contiguous()
+        grad = grad.to_dense().resolve_neg()
         check_tensor(grad, "The bags' gradient", FLOATS)
         for_table = for_weights = None
         if ctx.needs_input_grad[0]:
-            rows = _pooling.table_gradient(
-                grad, ctx.bags, _flat(weights, ctx.bags, grad.dtype), ctx.shape[0]
-            )
+            factors, guess = _flat(weights, ctx.bags, grad.dtype), ctx.layer._rows_expected
+            rows = _pooling.table_gradient(grad, ctx.bags, factors, ctx.shape[0], guess)
+            # The guess changes seldom, so that the allocator can hand back the last step's memory.
+            if not guess // 2 <= (count := len(rows.values)) <= guess:
+                ctx.layer._rows_expected = count + count // 8
             for_table = rows.to_coo(ctx.shape, coalesced=True)
         if weights is not None and table is not None:
             check_tensor(table, "The table", FLOATS)
@@ -170,4 +176,4 @@ class _SumBags(torch.autograd.Function):
             for_weights = _pooling.weights_gradient(grad, ctx.bags, table.contiguous()).view(
                 weights.shape
             )
-        return for_table, for_weights, None
+        return for_table, for_weights, None, None

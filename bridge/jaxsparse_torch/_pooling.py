@@ -68,30 +68,35 @@ def has_kernels() -> bool:
 def sum_bags(table: Tensor, bags: Bags, weights: Tensor | None = None) -> Tensor:
     """A row for each bag, in at least float32, which is the type of `weights` too."""
     sums = table.new_empty((bags.count, *table.shape[1:]), dtype=arithmetic_dtype(table.dtype))
-    if bags.count:
-        _runtime.host().sum_bags(table, bags.ids, bags.offsets, weights, sums)
+    _runtime.host().sum_bags(table, bags.ids, bags.offsets, weights, sums)
     return sums
 
 
-def table_gradient(grad: Tensor, bags: Bags, weights: Tensor | None, rows: int) -> CooGrad:
-    """The gradient of `sum_bags` for a table of `rows`, with each row once, in rising order."""
-    size = len(bags.ids)
-    found = bags.ids.new_empty((1, size), dtype=torch.int64)
-    ids, offsets = torch.empty_like(bags.ids), bags.ids.new_empty(size + 1)
-    moved = None if weights is None else torch.empty_like(weights)
-    count = _runtime.host().transpose(
-        (bags.ids, bags.offsets, weights), found, (ids, offsets, moved), bags.count, rows
+def table_gradient(
+    grad: Tensor, bags: Bags, weights: Tensor | None, rows: int, guess: int
+) -> CooGrad:
+    """The gradient of `sum_bags` for a table of `rows`, with each row once, in rising order.
+
+    There is room for `guess` rows at first. If that is too few, the ids are sorted a second time.
+    """
+    if not (grad.dim() == 2 and grad.stride(1) == 1):  # As the slices of a concatenation are.
+        grad = grad.contiguous()
+    room, row = min(guess + 1, len(bags.ids), rows), grad.shape[1:]
+    found = bags.ids.new_empty((1, room), dtype=torch.int64)
+    sums = grad.new_empty((room, *row), dtype=arithmetic_dtype(grad.dtype))
+    count = _runtime.host().table_gradient(
+        grad, (bags.ids, bags.offsets, weights), found, sums, rows
     )
-    if count < size:
-        found = found[:, :count].clone()
-    return CooGrad(found, sum_bags(grad, Bags(ids, offsets, count), moved))
+    if count > room:
+        return table_gradient(grad, bags, weights, rows, count)
+    return CooGrad(found.resize_(1, count), sums.resize_(count, *row))
 
 
 def weights_gradient(grad: Tensor, bags: Bags, table: Tensor) -> Tensor:
     places = torch.arange(len(bags.ids), dtype=torch.int32, device="cpu")
     source = torch.searchsorted(bags.bounds()[1:], places, right=True, out_int32=True)
     dots = grad.new_empty(len(places))
-    _runtime.host().dot_rows(table, bags.ids, grad, source, dots)
+    _runtime.host().dot_rows(table, bags.ids, grad.contiguous(), source, dots)
     return dots
 
 
@@ -108,4 +113,4 @@ def can_coalesce(grad: CooGrad, shape: torch.Size) -> bool:
 def coalesce(grad: CooGrad, rows: int) -> CooGrad:
     """Each row once, in at least float32."""
     bags = Bags.of(grad.indices, None, len(grad.values), rows)
-    return table_gradient(grad.values.contiguous(), bags, None, rows)
+    return table_gradient(grad.values, bags, None, rows, guess=rows)

@@ -1,6 +1,7 @@
 """Everything that touches a table: looking rows up, summing duplicates, and stepping rows."""
 
 from .entries import MAX_ROWS, Entries, along_rows
+from .fusing import Offer, step_and_offer
 from .job import Bags, Job, Result, RowDots
 from .kernels import cpu_backend
 from .mesh import full_like, mesh_of, replicated, shard_like, take, use_mesh_of
@@ -17,6 +18,7 @@ __all__ = [
     "Bags",
     "Entries",
     "Job",
+    "Offer",
     "Result",
     "RowDots",
     "Rule",
@@ -38,6 +40,7 @@ __all__ = [
     "segments_of",
     "shard_like",
     "step",
+    "step_and_offer",
     "sum_bags",
     "take",
     "use_mesh_of",

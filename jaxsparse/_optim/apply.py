@@ -114,7 +114,10 @@ def add_updates(
             continue
         job, origin = Job(update._cheapest_entries()), update._origin
         if fuse and origin and (origin[0].param is None or origin[0].param is given):
-            job, first_runs[i] = origin
+            job, first_runs[i], _ = origin
+        elif origin and (offer := origin[2]) and seed is None and offer.fits(given):
+            put(i, offer.new)
+            continue
         jobs[i] = dataclasses.replace(job, param=param, output="add", seed=seed)
 
     replaced: list[tuple[Array, Array | None]] = []

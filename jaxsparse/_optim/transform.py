@@ -165,8 +165,11 @@ def step_tree(
             jobs[i] = Job(entries, leaf_step, param, leaf_state)
         else:
             results[i], new_state[i] = leaf_step(grad, param, leaf_state)
-    for (i, job), result in zip(jobs.items(), _backend.step(list(jobs.values())), strict=True):
-        results[i] = SparseRows._from_step(job, result, shape_of(grads.leaves[i]))
+    stepped = _backend.step_and_offer(
+        list(jobs.values()), [None if weights is None else stored(weights[i]) for i in jobs]
+    )
+    for (i, job), (result, offer) in zip(jobs.items(), stepped, strict=True):
+        results[i] = SparseRows._from_step(job, result, offer, shape_of(grads.leaves[i]))
         new_state[i] = result.state
     for i, leaf_state in new_state.items():
         for table, new in zip(tables, leaf_state, strict=True):

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from .. import _backend
-from .._backend import Entries, Job, Result
+from .._backend import Entries, Job, Offer, Result
 from .._compat import is_traced
 from . import algebra, bcoo, guard
 from .indices import as_integers, count_rows, ravel, unravel
@@ -70,11 +70,11 @@ class SparseRows(metaclass=_Advising):
     # so nothing that leaves a trace is deferred. `_uncoalesced` is the same array as it was given:
     # maybe unsummed or factored, and with anything in its padding. A step that reads it sums as it
     # goes, and under jit the passes that made `_coalesced` are then dead code. `_origin` is the job
-    # whose update this is, for `apply_gradients`. Outside a trace those two would only hold memory.
+    # whose update this is, for `_optim/apply.py`. Outside a trace those two would only hold memory.
     _leaves: tuple[Any, Any]
     _coalesced: Entries | None
     _uncoalesced: Entries | None
-    _origin: tuple[Job, Result] | None
+    _origin: tuple[Job, Result, Offer | None] | None
     _finished_by: str | None  # See _optim/finality.py. It does not survive flattening either.
     _shape: tuple[int, ...]
     _sparse_ndim: int
@@ -110,10 +110,12 @@ class SparseRows(metaclass=_Advising):
         return new
 
     @classmethod
-    def _from_step(cls, job: Job, result: Result, shape: tuple[int, ...]) -> SparseRows:
+    def _from_step(
+        cls, job: Job, result: Result, offer: Offer | None, shape: tuple[int, ...]
+    ) -> SparseRows:
         new = cls._from_entries(result.update, shape)
         if new._uncoalesced and not job.grad.is_empty:
-            new._origin = job, result
+            new._origin = job, result, offer
         return new
 
     def _with_values(self, values: Array) -> SparseRows:

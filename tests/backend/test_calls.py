@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jaxsparse
+from jaxsparse._backend import fusing
 from tests.backend.calls import kernel_calls
 from tests.helpers import (
     TABLE,
@@ -142,3 +143,89 @@ def test_grad_does_not_compute_the_loss():
     text = jax.jit(jaxsparse.grad(loss)).lower([TABLE], IDS).as_text()
     assert "cosine" in text
     assert "stablehlo.sine" not in text
+
+
+@pytest.fixture
+def every_update_is_large(monkeypatch):
+    monkeypatch.setattr(fusing, "LARGE_BYTES", 0)
+
+
+def test_a_large_update_that_nothing_else_reads_is_never_stored(native):
+    ids = jax.ShapeDtypeStruct((fusing.LARGE_BYTES // (4 * 64),), "int32")
+    table = jax.ShapeDtypeStruct((10**6, 64), "float32")
+    step = jax.jit(functools.partial(two_calls, ADAM), donate_argnums=(0, 1))
+    arguments = [table], jax.eval_shape(ADAM.init, [table]), ids
+    assert kernel_calls(compile_as_users_do(step.lower(*arguments))) == [["adam"]]
+    assert jaxsparse.check_step(step, *arguments).problems == []
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_offering_the_new_parameters_changes_no_number_and_copies_nothing(backend, name, request):
+    tx, params = TRANSFORMATIONS[name], [jnp.asarray(normal(0, 9, 4)), jnp.ones((9, 4), "bfloat16")]
+    expected = jax.jit(functools.partial(two_calls, tx))(params, tx.init(params), IDS)
+    request.getfixturevalue("every_update_is_large")
+    actual = jax.jit(functools.partial(two_calls, tx))(params, tx.init(params), IDS)
+    assert_close(actual, expected, rtol=1e-6, atol=0)
+    assert extra_bytes(compiled(two_calls, tx, [TABLE])) < 0.01 * TABLE_BYTES
+
+
+def _update(params, state, ids):
+    return ADAM.update(jaxsparse.grad(loss)(params, ids), state, params)
+
+
+def _under_cond(_, params, state, ids):
+    updates, state = _update(params, state, ids)
+    apply = functools.partial(jaxsparse.apply_updates, params, updates)
+    return jax.lax.cond(ids[0] > 0, apply, lambda: params), state
+
+
+def _returning_the_update(_, params, state, ids):
+    updates, state = _update(params, state, ids)
+    return jaxsparse.apply_updates(params, updates), state, updates
+
+
+def _to_other_parameters(_, params, state, ids):
+    updates, state = _update(params, state, ids)
+    return jaxsparse.apply_updates([params[0].at[0].set(2.0)], updates), state
+
+
+def _only_the_state(_, params, state, ids):
+    return params, _update(params, state, ids)[1]
+
+
+def _looping(tx, params, state, ids):
+    return jax.lax.fori_loop(0, ids[-1], lambda _, x: two_calls(tx, *x, ids), (params, state))
+
+
+def _scanning(tx, params, state, ids):
+    return jax.lax.scan(
+        lambda x, i: (two_calls(tx, *x, i), ()), (params, state), ids.reshape(2, 2)
+    )[0]
+
+
+def _batched(tx, params, state, ids):
+    return jax.vmap(functools.partial(two_calls, tx, params, state))(ids.reshape(2, 2))
+
+
+def _differentiated(tx, params, state, ids):
+    return jax.grad(lambda p: loss(two_calls(tx, p, state, ids)[0], ids))(params)
+
+
+IN_PLACE = _under_cond, _returning_the_update, _only_the_state, _looping, _scanning
+
+
+@pytest.mark.parametrize("step", [*IN_PLACE, _to_other_parameters, _batched, _differentiated])
+def test_whatever_else_is_done_with_a_large_update_is_right(step, request):
+    params = [jnp.asarray(normal(0, 9, 4))]
+    state = jax.tree.map(lambda x: x + 1, ADAM.init(params))
+    expected = jax.jit(functools.partial(step, ADAM))(params, state, IDS)
+    request.getfixturevalue("every_update_is_large")
+    actual = jax.jit(functools.partial(step, ADAM))(params, state, IDS)
+    dense = functools.partial(
+        jax.tree.map,
+        lambda x: x.to_dense() if jaxsparse.is_sparse(x) else x,
+        is_leaf=jaxsparse.is_sparse,
+    )
+    assert_close(dense(actual), dense(expected), rtol=1e-6, atol=0)
+    if step in IN_PLACE:
+        assert extra_bytes(compiled(step, ADAM, [TABLE])) < 0.01 * TABLE_BYTES

@@ -92,22 +92,21 @@ class HostRuntime(NamedTuple):
         """Writes the result of `RowDots`. Ids and sources are int32, and the rest but `table` wide."""
         self._call("dot_rows", (table, ids, other, source, dots))
 
-    def transpose(
+    def table_gradient(
         self,
+        grad: HostTensor,
         bags: tuple[HostTensor, HostTensor | None, HostTensor | None],
         rows: HostTensor,
-        transposed: tuple[HostTensor, HostTensor, HostTensor | None],
-        bag_count: int,
+        sums: HostTensor,
         table_rows: int,
     ) -> int:
-        """Finds, for each distinct id, the bags that hold it. Returns the number of such ids.
+        """Writes the distinct ids to `rows`, in int64, and their gradients to `sums`, which are wide.
 
-        `bags` and `transposed` are the ids, offsets and weights of `sum_bags`, and offsets start at
-        0. Summing the bags' gradients by `transposed` gives the gradient of the table's `rows`,
-        which are int64. Every output has room for all the ids, and the offsets for one more.
+        `bags` are the ids, offsets and weights of `sum_bags`, with offsets that start at 0. `grad` has
+        a row for each bag, and if it is a matrix its rows may lie any distance apart. Returns the
+        number of distinct ids. If there is no room for that many, nothing is written.
         """
-        ids, offsets, weights = transposed
-        return self._call("transpose", (*bags, rows, offsets, ids, weights), bag_count, table_rows)
+        return self._call("table_gradient", (grad, *bags, rows, sums), table_rows)
 
     def _addresses(self, tensors: Sequence[HostTensor | None], capsules: list[object]) -> list[int]:
         """Each address is valid for as long as `capsules` lives."""

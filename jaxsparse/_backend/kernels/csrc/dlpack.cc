@@ -225,21 +225,31 @@ extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_dot_rows(
   });
 }
 
-// Turns bags of ids into, for each distinct id, a bag of the bags that hold it.
-extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_transpose(
-    const Tensor* ids, const Tensor* offsets, const Tensor* weights, const Tensor* rows,
-    const Tensor* new_offsets, const Tensor* new_ids, const Tensor* new_weights, int64_t bag_count,
-    int64_t table_rows, HostLoop loop, int64_t threads) {
+// Returns the number of distinct ids. If `rows` is shorter than that, nothing is written.
+extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_table_gradient(
+    const Tensor* grad, const Tensor* ids, const Tensor* offsets, const Tensor* weights,
+    const Tensor* rows, const Tensor* sums, int64_t table_rows, HostLoop loop, int64_t threads) {
   return Guarded([&] {
-    const Bags bags = BagsOf(bag_count, ids, offsets, weights);
-    const Transposed out{DataOf<int64_t>(rows), DataOf<int32_t>(new_offsets),
-                         DataOf<int32_t>(new_ids), DataOf<char>(new_weights)};
-    const int64_t used = bags.Start(bag_count);
-    for (int64_t bag = 0, i = 0; bag < bag_count; ++bag) {
-      for (const int64_t end = bags.Start(bag + 1); i < end; ++i) out.sources[i] = bag;
+    const Bags bags = BagsOf(grad->shape[0], ids, offsets, weights);
+    const int64_t used = bags.Start(bags.count), room = rows->Size();
+    Buffer memory;
+    int32_t *source = memory.Reserve<int32_t>(used + room), *found = source + used;
+    for (int64_t bag = 0, begin = 0; bag < bags.count; ++bag) {
+      const int64_t end = std::clamp<int64_t>(bags.Start(bag + 1), begin, used);
+      std::fill(source + std::exchange(begin, end), source + end, bag);
     }
-    const Entries entries{used, bags.ids, out.sources, {}, MatrixOf(weights, bags.id_count)};
-    return Transpose(entries, table_rows, out, PoolOf(loop, threads));
+    Job job;
+    job.kernel =
+        &*std::find_if(Kernels().begin(), Kernels().end(), std::mem_fn(&Kernel::is_identity));
+    job.grad = {used, bags.ids, source, MatrixOf(grad), MatrixOf(weights, bags.id_count)};
+    if (grad->ndim == 2 && grad->strides && bags.count > 1) {
+      job.grad.values.row_bytes = grad->strides[0] * SizeOf(job.grad.values.type);
+    }
+    job.table_rows = table_rows, job.result = MatrixOf(sums), job.result_rows = found;
+    job.arithmetic = job.result.type;
+    const int64_t count = Run({job}, PoolOf(loop, threads))[0];
+    if (count <= room) std::copy_n(found, count, DataOf<int64_t>(rows));
+    return count;
   });
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cores.h"
 #include "job.h"
 #include "lookup.h"
 #include "rule_pass.h"
@@ -21,7 +22,11 @@ using Ids = ffi::Buffer<ffi::S32>;
 
 Pool PoolOf(ffi::ThreadPool& threads) {
   const auto start = [&threads](int64_t count, const Worker& worker) {
-    for (int64_t number = 1; number < count; ++number) threads.Schedule([=] { worker(number); });
+    const int core = CurrentCore();
+    for (int64_t number = 1; number < count; ++number) {
+      threads.Schedule([=] { LeaveCore(core), worker(number); });
+    }
+    LetWokenThreadsRun();
   };
   return {std::max<int64_t>(threads.num_threads(), 1), start};
 }

@@ -8,6 +8,8 @@ namespace jaxsparse {
 
 enum class InstructionSet : int32_t { kBaseline, kAvx2, kAvx512 };
 
+constexpr int64_t VectorBytes(InstructionSet set) { return 16 << static_cast<int32_t>(set); }
+
 inline bool Supports(InstructionSet set) {
 #if defined(__x86_64__)
   __builtin_cpu_init();
@@ -50,13 +52,22 @@ struct Variants<kFunction, Result (*)(Args...)> {
 #endif
 };
 
+template <InstructionSet kSet, auto kFunction>
+decltype(kFunction) CompiledFor() {
+#if defined(__x86_64__)
+  if constexpr (kSet == InstructionSet::kAvx512) return Variants<kFunction>::Avx512;
+  if constexpr (kSet == InstructionSet::kAvx2) return Variants<kFunction>::Avx2;
+  if constexpr (kSet == InstructionSet::kBaseline)
+#endif
+    return Variants<kFunction>::Baseline;
+}
+
 template <auto kFunction>
 decltype(kFunction) Vectorized() {
-#if defined(__x86_64__)
-  if (instruction_set == InstructionSet::kAvx512) return Variants<kFunction>::Avx512;
-  if (instruction_set == InstructionSet::kAvx2) return Variants<kFunction>::Avx2;
-#endif
-  return Variants<kFunction>::Baseline;
+  using Set = InstructionSet;
+  if (instruction_set == Set::kAvx512) return CompiledFor<Set::kAvx512, kFunction>();
+  if (instruction_set == Set::kAvx2) return CompiledFor<Set::kAvx2, kFunction>();
+  return CompiledFor<Set::kBaseline, kFunction>();
 }
 
 }  // namespace jaxsparse

@@ -7,30 +7,12 @@
 
 #include "buffer.h"
 #include "matrix.h"
+#include "prefetch.h"
 #include "sum.h"
 
 namespace jaxsparse {
 
 constexpr int64_t kLanes = 16;
-constexpr int64_t kBytesAhead = 2048;
-
-// Asks for the line that lies `offset` bytes from `base`, which need not be anybody's memory.
-inline void Prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
-  asm volatile("");  // Or else GCC finds that this function does nothing, and drops its calls.
-}
-
-// The row need not exist. Only the start of a long one is asked for: the hardware finds the rest.
-inline void PrefetchRow(const Matrix& table, int64_t row) {
-  const int64_t first = row * table.row_bytes, bytes = std::min(table.row_bytes, kBytesAhead);
-  for (int64_t byte = 0; byte < bytes; byte += kCacheLine) Prefetch(table.data, first + byte);
-  if (bytes % kCacheLine != 0) Prefetch(table.data, first + bytes - 1);
-}
-
-// How many scattered rows early to ask for memory.
-inline int64_t RowsAhead(const Matrix& table) {
-  return std::clamp<int64_t>(kBytesAhead / table.row_bytes, 1, 24);
-}
 
 // A scattered row that a later loop will need.
 template <class E>

@@ -50,7 +50,7 @@ class Stepper {
   void PrefetchFirstRows() const {
     const Runs& runs = chunk_.groups.runs;
     for (int64_t i = 0; i < std::min(ahead_, chunk_.end - chunk_.begin); ++i) {
-      if (runs.starts && job_.grad.values.data) {
+      if (runs.starts && job_.grad.values.data && !sum_) {
         PrefetchRow(job_.grad.values, runs.order[runs.starts[chunk_.begin] + i]);
       }
       const int32_t row = chunk_.groups.rows[chunk_.begin + i];
@@ -69,7 +69,8 @@ class Stepper {
     T* update = keeps_update ? result : sums_;
     const bool adjusts = job_.Has(kNegate | kL2);
     const bool rule_sums = block.runs.starts && grad.data && !grad.IsHalf() && !adjusts && !sum_;
-    const T* values = rule_sums ? nullptr : Gradient(block, begin, adjusts ? update : sums_);
+    T* const sums = adjusts || job_.kernel->is_identity ? update : sums_;
+    const T* values = rule_sums ? nullptr : Gradient(block, begin, sums);
     if (job_.Has(kL2 | kDecay) || job_.kernel->reads_param)
       Read<kWidth>(job_.param, block, params_);
     if (adjusts) values = Adjust(values, update, size);
@@ -106,7 +107,8 @@ class Stepper {
 
   // A factored gradient is in the cache, so memory is free to fetch the tables while it is summed.
   Upcoming UpcomingRows(const Block& block) const {
-    Upcoming upcoming{block.rows};
+    const int64_t lead = std::min<int64_t>(2 * block.ahead, block.readable);
+    Upcoming upcoming{block.rows + lead, block.readable - lead};
     for (const Matrix* table : {&job_.param, &job_.state[0], &job_.state[1], &job_.state[2]}) {
       if (table->data) upcoming.tables[upcoming.count++] = table;
     }

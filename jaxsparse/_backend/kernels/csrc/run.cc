@@ -88,7 +88,8 @@ int64_t BytesTouched(const Part& part) {
   const Runs& runs = part.groups.runs;
   int64_t row_bytes = job.param.row_bytes + job.result.row_bytes;
   for (const Matrix& state : job.state) row_bytes += state.row_bytes;
-  return runs.size * row_bytes + runs.entries * job.grad.values.row_bytes;
+  return runs.size * row_bytes +
+         runs.entries * job.grad.values.width * SizeOf(job.grad.values.type);
 }
 
 void PadResult(const Job& job, int64_t used) {
@@ -101,7 +102,7 @@ void PadResult(const Job& job, int64_t used) {
 
 }  // namespace
 
-void Run(const std::vector<Job>& jobs, const Pool& pool) {
+std::vector<int64_t> Run(const std::vector<Job>& jobs, const Pool& pool) {
   Workspace workspace;
   const std::vector<Part> parts = GroupIds(jobs, pool, workspace);
   int64_t bytes = 0;
@@ -119,6 +120,9 @@ void Run(const std::vector<Job>& jobs, const Pool& pool) {
       chunks.push_back({part.job, part.groups, slot, size * i / count, size * (i + 1) / count});
     }
     slot += size;
+  }
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    if (jobs[i].result.data && used[i] > jobs[i].result.rows) return used;
   }
   Buffer* scratch = workspace.ForBlocks(workers.threads);
   for (const Job& job : jobs) {
@@ -138,26 +142,7 @@ void Run(const std::vector<Job>& jobs, const Pool& pool) {
     }
     StepChunk(chunk, scratch[worker]);
   });
-}
-
-int64_t Transpose(const Entries& entries, int64_t table_rows, const Transposed& out,
-                  const Pool& pool) {
-  std::vector<Job> jobs(1);
-  jobs[0].grad = entries, jobs[0].table_rows = table_rows;
-  Workspace workspace;
-  const int64_t weight_bytes = entries.weights.row_bytes;
-  int64_t rows = 0, done = 0;
-  for (const Part& part : GroupIds(jobs, pool, workspace)) {
-    const Runs& runs = part.groups.runs;
-    std::copy_n(part.groups.rows, runs.size, out.rows + rows);
-    for (int64_t i = 0; i < runs.size; ++i) out.offsets[rows + i] = done + runs.starts[i];
-    std::copy_n(runs.order, runs.entries, out.sources + done);
-    std::copy_n(static_cast<const char*>(runs.weights), runs.entries * weight_bytes,
-                static_cast<char*>(out.weights) + done * weight_bytes);
-    rows += runs.size, done += runs.entries;
-  }
-  out.offsets[rows] = done;
-  return rows;
+  return used;
 }
 
 }  // namespace jaxsparse

@@ -25,6 +25,7 @@ struct Runs {
 // Rows that the caller needs next: rows[r] of each table is prefetched while run r is summed.
 struct Upcoming {
   const int32_t* rows = nullptr;
+  int64_t size = 0;
   int count = 0;
   std::array<const Matrix*, 4> tables = {};
 };
