@@ -77,7 +77,9 @@ class Stepper {
     if (rule_sums || !job_.kernel->is_identity || job_.scalars.scale != 1 || job_.Has(kDecay) ||
         (keeps_update && values != update)) {
       if (first.IsHalf()) Read<kAnyWidth>(first, block, firsts_);
-      rule_(job_, block, {values, params_, first.IsHalf() ? firsts_ : nullptr, update, spare_row_});
+      const Matrix written = output == Output::kAdd && !sum_ ? job_.param : Matrix();
+      rule_(job_, block,
+            {values, params_, first.IsHalf() ? firsts_ : nullptr, update, spare_row_, written});
       if (first.IsHalf()) Write<kAnyWidth, /*kAdd=*/false>(first, block, firsts_);
       values = update;
     }

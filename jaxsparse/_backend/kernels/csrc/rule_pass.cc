@@ -33,6 +33,7 @@ void ApplyRule(const Job& job, const Block& rows, const Operands<T>& operands) {
       Prefetch(third.Row(later), 0);
       Prefetch(third.Row(later), third.row_bytes - 1);
     }
+    if (o.written.data) PrefetchRow<kSecondLevel>(o.written, later);
     alignas(kCacheLine) T registers[std::max<int64_t>(kWidth, 1)];
     T* sum = kWidth == kAnyWidth ? o.spare_row : registers;
     if (!o.grad) block.Sum<kWidth>(grad, i, Full<T>{}, sum);

@@ -19,6 +19,7 @@ struct Operands {
   T* first;  // The first table's rows, if that is stored in half precision.
   T* update;
   T* spare_row;
+  Matrix written;  // The table that the next pass writes, if its rows should be fetched meanwhile.
 };
 
 // A rule behind a pointer, so that the other passes are compiled once and not once for each rule.
