@@ -8,7 +8,7 @@ from torch.masked import MaskedTensor
 
 from . import _pooling
 from ._gradients import CooGrad, arithmetic_dtype, gradient_of, plain, weights_of
-from ._stepping import coalesced
+from ._portable import coalesced
 
 
 @torch.compiler.disable

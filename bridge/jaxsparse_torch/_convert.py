@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import DLDeviceType
 
 from jaxsparse import SparseRows, is_sparse
 from jaxsparse._interop import Entries, entries_of, sparse_rows_of
@@ -66,7 +67,27 @@ def to_torch(value: jax.Array | SparseRows) -> Tensor:
 def array(tensor: Tensor, what: str = "The tensor") -> jax.Array:
     """The only way by which a tensor reaches JAX."""
     _runtime.enter(tensor)
-    return jax.dlpack.from_dlpack(readable(tensor, what).detach().contiguous())
+    tensor = readable(tensor, what).detach().contiguous()
+    if not is_aligned(tensor):  # JAX would copy it on the CPU, but XLA refuses it on a GPU.
+        tensor = tensor.clone()
+    if tensor.is_cpu:
+        return jax.dlpack.from_dlpack(_OnTheCpu(tensor))
+    with torch.cuda.device(tensor.device):  # torch exports only from the current GPU.
+        return jax.dlpack.from_dlpack(tensor)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % 64 == 0
+
+
+class _OnTheCpu:
+    """torch announces a pinned tensor as CUDA's host memory, which JAX takes to its CUDA back end."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.__dlpack__ = tensor.__dlpack__
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLDeviceType.kDLCPU, 0
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
@@ -81,6 +102,11 @@ def capacity(nnz: int) -> int:
 def to_entries(rows: CooGrad, shape: Any, size: int | None = None) -> Entries:
     """Checked entries, padded to `size`."""
     rows = rows.readable()
+    rows.check(shape)
+    return unchecked_entries(rows, shape, size)
+
+
+def unchecked_entries(rows: CooGrad, shape: Any, size: int | None = None) -> Entries:
     ids, values = rows.flat_ids(shape), rows.values
     if size is not None:
         ids, values = padded(ids, size, -1), padded(values, size, 0)
@@ -91,16 +117,22 @@ def from_entries(entries: Entries, shape: Any) -> CooGrad:
     """Summed entries without their padding. The values share JAX's memory."""
     ids, values = (torch.from_dlpack(x.block_until_ready()) for x in (entries.ids, entries.values))
     count = int((ids < entries.table_rows).sum())
-    ids, columns = ids[:count].long(), []
-    for size in reversed(shape[1 : len(shape) - values.dim() + 1]):
+    sparse = shape[: len(shape) - values.dim() + 1]
+    return CooGrad(torch.stack(unravel(ids[:count], sparse)), values[:count])
+
+
+def unravel(ids: Tensor, shape: Any) -> list[Tensor]:
+    ids, columns = ids.long(), []
+    for size in reversed(shape[1:]):
         columns.append(ids % size)
         ids = ids // size
-    return CooGrad(torch.stack([ids, *reversed(columns)]), values[:count])
+    return [ids, *reversed(columns)]
 
 
 def padded(tensor: Tensor, size: int, filler: int) -> Tensor:
     result = tensor.new_empty((size, *tensor.shape[1:]))
-    result[: len(tensor)], result[len(tensor) :] = tensor.detach(), filler
+    result[: len(tensor)] = tensor.detach()
+    result[len(tensor) :].fill_(filler)
     return result
 
 

@@ -1,6 +1,7 @@
 """Every kind of parameter and gradient, reduced to a strided tensor and its dense or sparse gradient."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -31,10 +32,12 @@ class CooGrad(NamedTuple):
             self if indices is self.indices and values is self.values else CooGrad(indices, values)
         )
 
+    def outside(self, shape: torch.Size) -> Tensor:
+        """Which indices lie outside the table."""
+        return torch.stack([(x < 0) | (x >= n) for x, n in zip(self.indices, shape, strict=False)])
+
     def check(self, shape: torch.Size) -> None:
-        sizes = self.indices.new_tensor(shape[: len(self.indices)])[:, None]
-        outside = (self.indices < 0) | (self.indices >= sizes)
-        if outside.any():
+        if (outside := self.outside(shape)).any():
             axis, place = outside.nonzero()[0].tolist()
             raise IndexError(
                 f"A sparse gradient has id {int(self.indices[axis, place])}, but dimension {axis} of "
@@ -43,13 +46,22 @@ class CooGrad(NamedTuple):
             ) from None
 
     def flat_ids(self, shape: torch.Size) -> Tensor:
-        """Checked row numbers, in int32."""
+        """Row numbers, in int32."""
         count_rows(shape[: len(self.indices)])
-        self.check(shape)
         return _ravel(self.indices, shape).int()
 
     def to_coo(self, shape: Any, coalesced: bool = False) -> Tensor:
-        return torch.sparse_coo_tensor(*self, shape, is_coalesced=coalesced, check_invariants=False)
+        return torch.sparse_coo_tensor(
+            *self, shape, device=self.values.device, is_coalesced=coalesced, check_invariants=False
+        )
+
+
+def check_together(grads: Sequence[tuple[CooGrad, torch.Size]]) -> None:
+    """Checks each against its table's shape, and waits for a GPU only once."""
+    faults = [grad.outside(shape).any() for grad, shape in grads]
+    if torch.stack([fault.to(faults[0].device) for fault in faults]).any():
+        for grad, shape in grads:
+            grad.check(shape)
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:

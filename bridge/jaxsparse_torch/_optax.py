@@ -19,7 +19,7 @@ from . import _runtime, _stepping
 from ._accumulation import guard
 from ._base import Group, Optimizer, State, options, seed_for
 from ._checks import TRAINABLE, check_tensor, check_writable
-from ._convert import array, capacity, from_entries, jax_dtype, to_entries, to_torch
+from ._convert import array, capacity, from_entries, is_aligned, jax_dtype, to_entries, to_torch
 from ._gradients import CooGrad, arithmetic_dtype, gradient_of, weights_of
 from ._stepping import TensorJob
 
@@ -246,7 +246,7 @@ class _Program:
             for place, first in enumerate(_firsts(params))
         ]
         for own, grad in zip(weights, grads, strict=True):
-            odd = not own.is_contiguous() or (own.is_cpu and own.data_ptr() % 64)
+            odd = not (own.is_contiguous() and is_aligned(own))
             if odd and isinstance(grad, Entries) and not self._warned:
                 self._warned = True
                 warnings.warn(

@@ -79,6 +79,11 @@ def precision_for(tensors: Iterable[torch.Tensor]) -> contextlib.AbstractContext
     return jax.enable_x64(any(t.dtype in (torch.float64, torch.complex128) for t in tensors))
 
 
+def waits_for_free(tensor: torch.Tensor) -> bool:
+    """Whether looking at a result leaves no device idle."""
+    return tensor.is_cpu
+
+
 def finish(device: torch.device) -> None:
     """Waits for torch's reads of JAX's buffers, which JAX would otherwise free and reuse."""
     if device.type == "cuda":

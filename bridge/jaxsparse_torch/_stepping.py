@@ -1,8 +1,6 @@
 """Taking sparse steps: all of them, in the tensors' own memory, or else none."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -11,11 +9,11 @@ import torch
 from torch import Tensor
 
 from jaxsparse import _interop
-from jaxsparse._interop import Entries, Rule, Step, count_rows, regroup
+from jaxsparse._interop import Rule, Step, count_rows
 
-from . import _runtime
+from . import _portable, _runtime
 from ._checks import FLOATS, ID_DTYPES, TRAINABLE, check_tensor, check_writable, is_ordinary
-from ._convert import array, capacity, from_entries, jax_dtype, padded, to_entries
+from ._convert import array, jax_dtype
 from ._gradients import CooGrad, arithmetic_dtype
 
 Seed = tuple[int, int] | None
@@ -36,6 +34,10 @@ class TensorJob(NamedTuple):
     state: Sequence[Tensor]
     seed: Seed
     suits_kernel: bool
+
+    @property
+    def gradient(self) -> CooGrad:
+        return CooGrad(self.grad.ids, self.grad.values)
 
 
 def make_job(
@@ -98,7 +100,7 @@ def _checked(
 
 def run(jobs: Sequence[TensorJob]) -> None:
     """Takes every step, or raises and takes none."""
-    direct, commits = [], []
+    direct, portable = [], []
     written: list[Tensor] = []
     has_kernel: dict[Rule, bool] = {}
     for job in jobs:
@@ -113,31 +115,18 @@ def run(jobs: Sequence[TensorJob]) -> None:
         _runtime.enter(job.param)
         for table in job.param, *job.state:
             check_writable(table, "A parameter or its state")
-        commits.append(_deferred(job) if _shares_memory(job, jobs) else _portable(job))
+        portable.append(job)
+    commit = _portable.prepare(portable, jobs) if portable else None
     if direct:
         try:
             _runtime.host().step(cast(Any, direct))
         except IndexError:
             for job in direct:
-                _gradient(job).check(job.param.shape)
+                job.gradient.check(job.param.shape)
             raise
         torch.autograd.graph.increment_version(written)
-    for commit in commits:
+    if commit:
         commit()
-
-
-def _gradient(job: TensorJob) -> CooGrad:
-    return CooGrad(job.grad.ids, job.grad.values)
-
-
-def coalesced(rows: CooGrad, shape: Any, whole_rows: bool = False) -> CooGrad:
-    """Each row once, summed in at least float32. With `whole_rows`, entries become their rows."""
-    if rows.values.numel() == 0:
-        return CooGrad(rows.indices, rows.values.to(arithmetic_dtype(rows.values.dtype)))
-    k = min(len(rows.indices), max(len(shape) - 1, 1)) if whole_rows else len(rows.indices)
-    with _runtime.precision_for([rows.values]):
-        entries = to_entries(rows, shape, capacity(len(rows.values)))
-        return from_entries(_coalesce(entries, tuple(shape), k), shape)
 
 
 def assign(weights: Tensor, wide: Tensor, seed: Seed) -> None:
@@ -146,53 +135,6 @@ def assign(weights: Tensor, wide: Tensor, seed: Seed) -> None:
         dtype = jax_dtype(weights.dtype)
         wide = torch.from_dlpack(_round(dtype, array(wide), np.array(seed, np.uint32))).clone()
     weights.copy_(wide)
-
-
-def _shares_memory(job: TensorJob, jobs: Sequence[TensorJob]) -> bool:
-    address = job.param.untyped_storage().data_ptr()
-    return any(x is not job and x.param.untyped_storage().data_ptr() == address for x in jobs)
-
-
-def _deferred(job: TensorJob) -> Callable[[], None]:
-    """Reads its rows only once the other views of its memory have been written."""
-    _gradient(job).check(job.param.shape)
-    return lambda: _portable(job)()
-
-
-def _portable(job: TensorJob) -> Callable[[], None]:
-    """Torch reads the touched rows and XLA steps them. The result writes them back."""
-    step, tables = job.step, (job.param, *job.state)
-    indices, values = coalesced(_gradient(job), job.param.shape, step.rule.needs_whole_rows)
-    count, size, place = len(values), capacity(len(values)), tuple(indices)
-    with _runtime.precision_for(tables):
-        hyper = {k: array(v) if isinstance(v, Tensor) else v for k, v in step.hyper.items()}
-        grad, *old = (array(padded(x, size, 0)) for x in (values, *(t[place] for t in tables)))
-        noise = None
-        if job.seed is not None:
-            ids = CooGrad(indices, values).flat_ids(job.param.shape)
-            noise = np.array(job.seed, np.uint32), array(padded(ids, size, 0))
-        results = _step_rows(dataclasses.replace(step, hyper=hyper), grad, old, noise)
-        new = [torch.from_dlpack(x) for x in jax.block_until_ready(results)]
-
-    def commit() -> None:
-        for table, rows in zip(tables, new, strict=True):
-            table.index_put_(place, rows[:count])
-        _runtime.finish(job.param.device)
-
-    return commit
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _coalesce(entries: Entries, shape: tuple[int, ...], k: int) -> Entries:
-    return _interop.coalesce(regroup(entries, shape, k))
-
-
-@jax.jit
-def _step_rows(step: Step, grad: jax.Array, old: list[jax.Array], noise: Any) -> list[jax.Array]:
-    param, *state = old
-    update, new = step(grad, param, state)
-    moved = _interop.round_to(param.dtype, _interop.widened(param) + update, *(noise or [None]))
-    return [moved, *new]
 
 
 _round = jax.jit(_interop.round_to, static_argnums=0)
