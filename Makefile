@@ -4,6 +4,8 @@ VENV ?= .venv
 PACKAGES ?=
 # More for the target's command, such as ARGS="--data mine.csv" or ARGS="-k adam".
 ARGS ?=
+GPU_VENV ?= .venv-gpu-compile
+GPU_PACKAGES = build/gpu-check-packages
 
 PIP = $(VENV)/bin/python -m pip install --quiet
 KERNELS := $(shell find jaxsparse -name "*.cc" -o -name "*.h")
@@ -14,7 +16,7 @@ PYTEST = $(VENV)/bin/python $(RUNNER) -m pytest -q -n auto --maxprocesses 4 --di
 # pytest exits with 5 if ARGS selects none of a command's tests.
 OR_NO_TESTS = $(if $(ARGS),|| [ $$? = 5 ])
 
-.PHONY: demo test coverage bench lint
+.PHONY: demo test coverage bench lint gpu-compile gpu-check gpu-check-packages
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python examples/text_classifier.py $(ARGS)
@@ -38,6 +40,24 @@ lint: $(VENV)/.test
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(KERNELS) benchmarks/*.cc
+
+# Compiles whole steps for an H100, without one. Only x86-64 and Arm Linux have the packages.
+gpu-compile: $(GPU_VENV)/.ready
+	JAX_PLATFORMS=cpu JAXSPARSE_CPU_BACKEND=xla TF_CPP_MIN_LOG_LEVEL=2 $(GPU_VENV)/bin/python -m benchmarks.gpu_compile
+
+# For a machine with a GPU and no network, where $(PYTHON) has jax and torch. It installs nothing.
+gpu-check:
+	PYTHONPATH="bridge:$(GPU_PACKAGES)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# What else gpu-check needs, in a folder that can be carried to such a machine.
+gpu-check-packages:
+	$(PYTHON) -m pip install --quiet --upgrade --target $(GPU_PACKAGES) pytest hypothesis
+	$(PYTHON) -m pip install --quiet --upgrade --target $(GPU_PACKAGES) --no-deps optax absl-py
+
+$(GPU_VENV)/.ready: requirements-gpu-compile.txt
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
 
 $(VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxsparse needs Python 3.11 or newer: run make PYTHON=python3.12")'

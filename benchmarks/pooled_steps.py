@@ -16,7 +16,7 @@ import jaxsparse
 import jaxsparse_torch
 
 from . import torch_steps
-from .jax_steps import EPS, LAZY, RATE, flat
+from .jax_steps import DENSE, EPS, LAZY, RATE, flat
 from .measure import Contender
 from .torch_steps import DEVICE
 from .workloads import BATCHES, Batch, Workload
@@ -36,6 +36,7 @@ def _by_segment(table: Array, ids: Array, layout: Array) -> Array:
 # takes, for a batch of this shape. That array is an argument of the step, as it is in real use.
 _LOOKUPS: dict[str, tuple[Callable[..., Array], Callable[[int, int], Array | None]]] = {
     "plain": (lambda table, ids, _: table[ids].sum(1), lambda bags, size: None),
+    "dense": (lambda table, ids, _: table[ids].sum(1), lambda bags, size: None),
     "offsets": (_by_offsets, lambda bags, size: jnp.arange(bags + 1) * size),
     "segments": (_by_segment, lambda bags, size: jnp.arange(bags * size) // size),
     "weighted": (jaxsparse.embedding_bag, lambda bags, size: jnp.ones((bags, size))),
@@ -49,7 +50,8 @@ def _targets(batch: Batch) -> np.ndarray:
 def in_jax(rule: str, workload: Workload, batches: list[Batch], path: str) -> Contender:
     """The README's step is the path "one call"."""
     lookup, make_extra = _LOOKUPS.get(path, (jaxsparse.embedding_bag, lambda bags, size: None))
-    tx: optax.GradientTransformation = LAZY[rule]
+    tx: optax.GradientTransformation = (DENSE if path == "dense" else LAZY)[rule]
+    value_and_grad = jax.value_and_grad if path == "dense" else jaxsparse.value_and_grad
     if path == "clipped":  # It does all the work of clipping, by a factor of 1.
         tx = optax.chain(jaxsparse.clip_by_global_norm(1e30), tx)
 
@@ -59,8 +61,8 @@ def in_jax(rule: str, workload: Workload, batches: list[Batch], path: str) -> Co
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def update(tables: list[Array], state: Any, batch: Any) -> Any:
-        value, grads = jaxsparse.value_and_grad(loss)(tables, *batch)
-        if path in ("two calls", "plain"):
+        value, grads = value_and_grad(loss)(tables, *batch)
+        if path in ("two calls", "plain", "dense"):
             updates, state = tx.update(grads, state, tables)
             return jaxsparse.apply_updates(tables, updates), state, value
         return *jaxsparse.apply_gradients(tx, grads, state, tables), value

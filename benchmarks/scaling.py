@@ -20,7 +20,7 @@ import jaxsparse
 
 from .jax_steps import LAZY, flat
 from .measure import Contender, race
-from .workloads import RECSYS, Batch
+from .workloads import SHARDED, Batch
 
 _COLLECTIVE = (
     r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-done)?\("
@@ -40,14 +40,13 @@ def sharded(devices: int, batches: list[Batch]) -> tuple[Contender, dict[str, in
     split = NamedSharding(mesh, P("d"))
 
     def loss(table: Any, ids: Any, values: Any) -> Any:
-        return jnp.sum((jaxsparse.embedding_bag(table, ids[:, None]) - values) ** 2)
+        return jnp.sum((jaxsparse.embedding_bag(table, ids) - values) ** 2)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def update(table: Any, state: Any, batch: Batch) -> Any:
-        updates, state = tx.update(jaxsparse.grad(loss)(table, *batch[0]), state)
-        return jaxsparse.apply_updates(table, updates), state
+        return jaxsparse.apply_gradients(tx, jaxsparse.grad(loss)(table, *batch[0]), state, table)
 
-    table = jnp.zeros((RECSYS.rows[0], RECSYS.width), device=split)
+    table = jnp.zeros((SHARDED.rows[0], SHARDED.width), device=split)
     with jax.set_mesh(mesh):
         state, inputs = jax.jit(tx.init)(table), jax.device_put(batches, split)
     compiled = update.lower(table, state, inputs[0]).compile()
@@ -67,7 +66,7 @@ def sharded(devices: int, batches: list[Batch]) -> tuple[Contender, dict[str, in
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 4)
-    batches = RECSYS.batches()
+    batches = SHARDED.batches()
     built = {str(n): sharded(n, batches) for n in (1, 2, 4) if n <= jax.device_count()}
     timings = race({name: contender for name, (contender, _) in built.items()}, "1", rounds=2)
     print(json.dumps({name: dataclasses.asdict(timings[name]) | built[name][1] for name in built}))

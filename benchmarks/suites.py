@@ -22,6 +22,7 @@ from .workloads import (
     OTHER_SHAPES,
     POOLED,
     RECSYS,
+    SHARDED,
     SIX,
     TABLE_SWEEP,
     Batch,
@@ -143,7 +144,7 @@ def exact(rounds: int) -> Iterator[Result]:
 
 def scaling(_: int) -> Iterator[Result]:
     output = subprocess.check_output([sys.executable, "-m", "benchmarks.scaling"], text=True)
-    yield "devices", RECSYS.name, json.loads(output.splitlines()[-1])
+    yield "devices", SHARDED.name, json.loads(output.splitlines()[-1])
 
 
 SUITES: dict[str, Callable[[int], Iterator[Result]]] = {

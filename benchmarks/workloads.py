@@ -24,13 +24,12 @@ class Workload:
     width: int
     ids: int
     zipf: bool = True
-    bag: int | None = (
-        None  # With a bag's size, a batch has ids [bags, bag] and a target for each bag.
-    )
+    # With a bag's size, a batch has ids [bags, bag] and a target for each bag.
+    bag: int | None = None
 
-    def batches(self) -> list[Batch]:
+    def batches(self, count: int = BATCHES) -> list[Batch]:
         rng = np.random.default_rng(0)
-        tables = [self.draw_ids(rng, rows) for rows in self.rows]
+        tables = [self.draw_ids(rng, rows, count) for rows in self.rows]
         shape = (self.ids,) if self.bag is None else (self.ids // self.bag, self.bag)
         return [
             [
@@ -39,14 +38,14 @@ class Workload:
                 )
                 for ids in tables
             ]
-            for i in range(BATCHES)
+            for i in range(count)
         ]
 
-    def draw_ids(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+    def draw_ids(self, rng: np.random.Generator, rows: int, count: int = BATCHES) -> np.ndarray:
         if not self.zipf:
-            return rng.integers(0, rows, (BATCHES, self.ids), np.int32)
+            return rng.integers(0, rows, (count, self.ids), np.int32)
         cumulative = np.cumsum(np.arange(1, rows + 1) ** -ZIPF_EXPONENT)
-        ranks = np.searchsorted(cumulative, rng.random((BATCHES, self.ids)) * cumulative[-1])
+        ranks = np.searchsorted(cumulative, rng.random((count, self.ids)) * cumulative[-1])
         return rng.permutation(rows).astype(np.int32)[ranks]
 
 
@@ -82,6 +81,9 @@ POOLED = (
     _pooled("single", [1_000_000], 64, 8_192, 1),
     _pooled("many", [100_000] * 26, 32, 2_048, 5),
 )
+# The sizes of FBGEMM's published GPU benchmark, with its ten tables stacked.
+PUBLISHED = _pooled("published", [16_800_000], 128, 2**20, 1)
+SHARDED = _pooled("bags of 30", [1_000_000], 64, 2_048, 30)
 OTHER_SHAPES = (
     _pooled("width 8", [4_000_000], 8, 4_096, 10),
     _pooled("width 48", [1_000_000], 48, 1_024, 30),

@@ -25,7 +25,7 @@ def is_stored(x: jax.Array) -> bool:
     name = eqn.primitive.name
     if name == "jit":
         return bool(eqn.params["name"] == "on_rows")
-    if name in ("reshape", "stop_gradient", "pvary"):
+    if name in ("reshape", "stop_gradient", "pvary", "reshard", "sharding_constraint"):
         return all(map(is_stored, getattr(eqn, "in_tracers", ())))
     return name in ("scan", "while", "cond", "optimization_barrier", "jaxsparse_step_or_fuse")
 

@@ -17,7 +17,7 @@ Atom: TypeAlias = Var | Literal
 # Primitives that only run the jaxpr that they hold.
 CALLS = frozenset(
     {"jit", "closed_call", "core_call", "call", "eval_jaxpr"}
-    | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
+    | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "jaxsparse_either"}
 )
 _CONTROL = frozenset({"scan", "while", "cond"})
 REMAT = frozenset({"remat2", "checkpoint"})

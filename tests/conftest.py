@@ -55,13 +55,19 @@ def use_backend(name, monkeypatch):
         except RuntimeError as error:
             pytest.skip(str(error))
     monkeypatch.setenv("JAXSPARSE_CPU_BACKEND", name)
-    assert jaxsparse.cpu_backend() == name
+    assert jaxsparse.cpu_backend() == name.removesuffix("_gpu")
     return name
 
 
 @pytest.fixture(params=["native", "xla"])
 def backend(request, monkeypatch):
     """Runs a test on both back ends. Without it, a test runs once, on the kernels if they are built."""
+    return use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["native", "xla", "xla_gpu"])
+def every_backend(request, monkeypatch):
+    """Also the form that GPUs run, on whatever device there is."""
     return use_backend(request.param, monkeypatch)
 
 

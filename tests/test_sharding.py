@@ -52,19 +52,24 @@ OPTIMIZERS = {
 }
 # The number of kernel calls in a step, and those among them that do more than sum or add.
 CALLS = {
-    "adam": (4, ["adam"]),
-    "per_row": (3, ["per_row_adam"]),
-    "adagrad": (3, ["adagrad"]),
-    "sgd": (2, []),
-    "momentum": (3, ["momentum"]),
-    "rowwise": (3, ["rowwise_adagrad"]),
-    "partial": (3, ["partial_rowwise_adam"]),
-    "ftrl": (3, ["ftrl"]),
+    "adam": (2, ["adam"]),
+    "per_row": (1, ["per_row_adam"]),
+    "adagrad": (1, ["adagrad"]),
+    "sgd": (1, []),
+    "momentum": (1, ["momentum"]),
+    "rowwise": (1, ["rowwise_adagrad"]),
+    "partial": (1, ["partial_rowwise_adam"]),
+    "ftrl": (1, ["ftrl"]),
     "lifted": (4, []),
-    "exact": (9, ["catch_up", "catch_up", "exact_adamw"]),
+    "exact": (7, ["catch_up", "catch_up", "exact_adamw"]),
 }
 # XLA runs a rule that needs whole rows of state whose columns are split. `scale` is never split.
-CALLS_ON_SPLIT_ROWS = {**CALLS, "partial": (4, []), "exact": (13, ["catch_up"])}
+CALLS_ON_SPLIT_ROWS = {
+    **CALLS,
+    "rowwise": (2, ["rowwise_adagrad"]),
+    "partial": (4, []),
+    "exact": (13, ["catch_up"]),
+}
 PURE = "auto", "explicit"
 CASES = [
     *itertools.product(PURE, LAYOUTS, (P(), P(("x", "y"))), ["adam"]),
@@ -295,3 +300,76 @@ def test_the_sharded_step_lowers_for_cuda_with_sorted_unique_scatters(name):
     on_tables = [options for options, shape in scatters if shape.startswith(f"{ROWS // 4}x")]
     assert on_tables
     assert all("indices_are_sorted = true" in x and "unique_indices = true" in x for x in on_tables)
+
+
+def pooled_step(pool, fused):
+    tx = optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adam(0.1, eps=1e-3))
+
+    @jax.jit
+    def step(table, state, ids, targets):
+        value, grad = jaxsparse.value_and_grad(lambda t: jnp.mean((pool(t, ids) - targets) ** 2))(
+            table
+        )
+        if fused:
+            return jaxsparse.apply_gradients(tx, grad, state, table), value
+        updates, state = tx.update(grad, state, table)
+        return (optax.apply_updates(table, updates), state), value
+
+    return tx, step
+
+
+POOLS = {
+    "sum": jaxsparse.embedding_bag,
+    "weighted mean": lambda t, ids: jaxsparse.embedding_bag(t, ids, ids % 3 + 1.0, combiner="mean"),
+    "offsets": lambda t, ids: jaxsparse.embedding_bag(t, ids.ravel(), offsets=np.arange(33) * 30),
+    "plain": lambda t, ids: t[ids].sum(1),
+}
+
+
+@pytest.mark.parametrize(
+    ("every_backend", "kind", "pool", "fused"),
+    [
+        *itertools.product(["native"], KINDS, ["sum"], [True, False]),
+        *itertools.product(["native"], PURE, ["weighted mean", "offsets"], [True]),
+        ("native", "auto", "plain", False),
+        ("xla", "explicit", "sum", True),
+        *itertools.product(["xla_gpu"], PURE, ["weighted mean"], [False]),
+    ],
+    indirect=["every_backend"],
+)
+def test_a_pooled_step_exchanges_only_ids_and_pooled_rows(every_backend, kind, pool, fused):
+    table, targets = normal(0, 400, 64), normal(1, 32, 64)
+    ids = np.random.default_rng(0).integers(-1, 400, (32, 30), np.int32)
+    (tx, step), (places, batch) = (
+        pooled_step(POOLS[pool], fused),
+        shardings(kind, "rows", P(("x", "y"))),
+    )
+    sharded = jax.device_put(table, places["table"])
+    operands = sharded, jax.jit(tx.init)(sharded), *jax.device_put((ids, targets), batch)
+    compiled = compile_as_users_do(step.lower(*operands))
+    assert targets.size <= sum(map(np.prod, exchanged_shapes(compiled))) <= 4 * targets.size
+    assert_close(compiled(*operands), step(table, tx.init(table), ids, targets))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_bags_stay_divided_along_axes_that_do_not_divide_the_table(kind):
+    table, ids = normal(0, 40, 8), np.random.default_rng(0).integers(0, 40, (8, 3), np.int32)
+    places, batch = shardings(kind, "replicated", P(("x", "y")))
+    operands = jax.device_put((table, ids), (places["table"], batch))
+    compiled = jax.jit(jaxsparse.embedding_bag).lower(*operands).compile()
+    assert exchanged_shapes(compiled) == []
+    assert_close(compiled(*operands), table[ids].sum(1))
+
+
+@pytest.mark.parametrize("kind", PURE)
+def test_stock_gradients_of_a_sharded_lookup_and_of_its_weights(kind):
+    def loss(table, weights, ids):
+        return jnp.sin(jaxsparse.embedding_bag(table, ids, weights)).sum()
+
+    operands = normal(0, 40, 8), normal(1, 8, 3), np.random.default_rng(0).integers(-1, 40, (8, 3))
+    places, batch = shardings(kind, "rows", P("x"))
+    sharded = jax.device_put(operands, (places["table"], batch, batch))
+    expected = jax.grad(loss, (0, 1))(*operands)
+    with jax.set_mesh(batch.mesh):
+        for grad in jax.grad, jaxsparse.grad:
+            assert_close(jax.jit(grad(loss, (0, 1)))(*sharded), expected)

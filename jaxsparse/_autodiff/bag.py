@@ -66,6 +66,9 @@ def embedding_bag(
         factors = widened(factors).astype(jnp.finfo(_backend.widen(table.dtype)).dtype)
     bags, valid = Bags(table, _row_ids(given, len(table), padding_id), factors), None
     with _backend.use_mesh_of(bags):
+        if offsets is not None or segment_ids is not None:  # A bag may span devices.
+            offsets, segment_ids = map(_backend.untyped, (offsets, segment_ids))
+            bags = Bags(table, _backend.untyped(bags.ids), _backend.untyped(factors))
         if offsets is not None:
             if segment_ids is not None or num_segments is not None:
                 raise ValueError("Both offsets and segments were given. Pass one or the other.")

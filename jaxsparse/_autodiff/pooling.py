@@ -24,11 +24,13 @@ from .sparsity import Value
 def with_product(eqn: JaxprEqn, inputs: Sequence[Value], result: Value) -> Value:
     """An equation's result, with its factors, or else computed from those of its operands."""
     rule = _RULES.get(eqn.primitive.name)
-    # On a mesh the lookup is left to XLA's partitioner.
-    found = None if rule is None or mesh_of(result.array) else rule(eqn, *inputs)
+    found = None if rule is None else rule(eqn, *inputs)
     if isinstance(found, Product):
         return result._replace(product=found)
-    return result if found is None else result._replace(array=found)
+    # On explicit axes a result's sharding is part of its type, which must not change.
+    if found is None or ((mesh := mesh_of(result.array)) and mesh.explicit_axes):
+        return result
+    return result._replace(array=found)
 
 
 def may_pool(eqn: JaxprEqn, inputs: Sequence[Value]) -> bool:
@@ -116,6 +118,10 @@ def _reshape(eqn: JaxprEqn, x: Value, *_: Value) -> Product | None:
     return products.reshaped(x.product, shape) if _is_real(dtype_of(eqn.outvars[0])) else None
 
 
+def _placement(_: JaxprEqn, x: Value) -> Product | None:
+    return x.product
+
+
 def _convert(eqn: JaxprEqn, x: Value) -> Product | None:
     old, new, product = dtype_of(eqn.invars[0]), dtype_of(eqn.outvars[0]), _described(x)
     if not _is_real(new) or jnp.issubdtype(old, jnp.complexfloating):
@@ -197,6 +203,9 @@ _RULES: dict[str, Callable[..., Product | Array | None]] = {
     "transpose": _transpose,
     "reshape": _reshape,
     "squeeze": _reshape,
+    "reshard": _placement,
+    "mesh_cast": _placement,
+    "sharding_constraint": _placement,
     "convert_element_type": _convert,
     "mul": _mul,
     "neg": _neg,

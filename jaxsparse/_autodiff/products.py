@@ -50,7 +50,7 @@ class Factor:
         """The array with a dimension for each of `axes`, which include all that it varies on."""
         sizes = self.sizes
         order = [list(sizes).index(axis) for axis in axes if axis in sizes]
-        squeezed = jnp.reshape(self.array, tuple(sizes.values()))
+        squeezed = jnp.reshape(_backend.untyped(self.array), tuple(sizes.values()))
         return squeezed.transpose(order).reshape([sizes.get(axis, 1) for axis in axes])
 
 
@@ -281,7 +281,7 @@ def _dots(view: _View, lookup: Lookup) -> Array | None:
         rows = view.looked_up_rows(rest[0])
     else:
         return None
-    if rows is None:
+    if rows is None or _backend.mesh_of(lookup.table):
         return None
     ids, other = view.ids(lookup).reshape(-1), rows.values.astype(view.dtype)
     dots = _backend.dot_rows(RowDots(lookup.table, ids, other, rows.source.reshape(-1)))

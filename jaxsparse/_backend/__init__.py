@@ -4,7 +4,7 @@ from .entries import MAX_ROWS, Entries, along_rows
 from .fusing import Offer, step_and_offer
 from .job import Bags, Job, Result, RowDots
 from .kernels import cpu_backend
-from .mesh import full_like, mesh_of, replicated, shard_like, take, use_mesh_of
+from .mesh import full_like, mesh_of, replicated, shard_like, take, untyped, use_mesh_of
 from .pages import on_huge_pages
 from .precision import is_half, round_to, widen, widened
 from .protocol import dot_rows
@@ -43,6 +43,7 @@ __all__ = [
     "step_and_offer",
     "sum_bags",
     "take",
+    "untyped",
     "use_mesh_of",
     "widen",
     "widened",

@@ -64,6 +64,22 @@ class Entries:
         weights = factor if self.weights is None else self.weights * factor
         return dataclasses.replace(self, summed=False, weights=weights)
 
+    def without_common_factor(self) -> tuple[Array | None, "Entries"]:
+        """A weight that is one number for all, and the rest.
+
+        Scaling after summing lets XLA share the sum with the one that clipping took its norm from.
+        """
+        if self.weights is None or self.weights.ndim:
+            return None, self
+        return self.weights, dataclasses.replace(self, weights=None)
+
+    def with_common_factor(self, factor: Array | None) -> "Entries":
+        """Summed entries times what `without_common_factor` took out."""
+        if factor is None:
+            return self
+        scaled = dataclasses.replace(self, values=expand(self.values, None, factor))
+        return dataclasses.replace(scaled, values=scaled.cleared())
+
 
 def expand(values: Array, source: Array | None, weights: Array | None) -> Array:
     """`weights[i] * values[source[i]]` for each i, as in Entries."""

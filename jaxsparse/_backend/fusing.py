@@ -1,7 +1,8 @@
 """Sparing `tx.update` and `apply_updates` a large update that nothing else reads.
 
 An update has a slot for each id. A large one leaves the cache between the two calls, and above 32 MB
-glibc maps it afresh in every step, which can double the step's time. But `tx.update` has to return
+glibc maps it afresh in every step, which can double the step's time. On a mesh, any update has to be
+sent to every device. But `tx.update` has to return
 before anyone knows what becomes of the update. So it also offers the new parameters, and a primitive
 decides while JAX drops dead code: if they are all wanted and no update is, one pass writes them.
 """
@@ -45,13 +46,16 @@ class Offer(NamedTuple):
 def step_and_offer(
     jobs: Sequence[Job], params: Sequence[Array | None]
 ) -> list[tuple[Result, Offer | None]]:
-    """`step`, for jobs whose output is the update, and with an offer for each if they are large."""
+    """`step`, for jobs that output their updates, with an offer for each if the updates are costly."""
     sizes = (j.grad.slots * math.prod(j.grad.row_shape) * j.dtype.itemsize for j in jobs)
     tables = [x for x in params if x is not None and is_traced(x)]
-    if not jobs or sum(sizes) < LARGE_BYTES or len(tables) < len(jobs) or _on_devices(jobs, tables):
+    costly = sum(sizes) >= LARGE_BYTES or mesh_of(tables) is not None
+    if not costly or len(tables) < len(jobs) or jax.sharding.get_abstract_mesh().manual_axes:
         return [(result, None) for result in sharded.step(jobs)]
-    jaxpr, shapes = jax.make_jaxpr(_two_passes, return_shape=True)(list(jobs), tables)
-    fused = jax.make_jaxpr(_one_pass)(list(jobs), tables)
+    # New functions, since a cached trace may be of another back end. jit keeps any constants inside.
+    two_passes, one_pass = (jax.jit(functools.partial(f)) for f in (_two_passes, _one_pass))
+    jaxpr, shapes = jax.make_jaxpr(two_passes, return_shape=True)(list(jobs), tables)
+    fused = jax.make_jaxpr(one_pass)(list(jobs), tables)
     leaves = _step_or_fuse.bind(
         *jax.tree.leaves((jobs, tables)), jaxpr=_jaxprs.opened(jaxpr), fused=_Hidden(fused)
     )
@@ -63,18 +67,12 @@ def step_and_offer(
     ]
 
 
-def _on_devices(*trees: Tree) -> bool:
-    return bool(mesh_of(*trees) or jax.sharding.get_abstract_mesh().manual_axes)
-
-
-@jax.jit
 def _two_passes(jobs: list[Job], tables: list[Array]) -> tuple[object, ...]:
     results = sharded.step(jobs)
     moved, _ = _one_pass([Job(result.update) for result in results], tables)
     return [result.update for result in results], moved, [result.state for result in results]
 
 
-@jax.jit
 def _one_pass(jobs: list[Job], tables: list[Array]) -> tuple[object, ...]:
     pairs = zip(jobs, tables, strict=True)
     results = sharded.step([dataclasses.replace(j, param=x, output="add") for j, x in pairs])

@@ -1,7 +1,6 @@
-"""Leaving the kernels out of a program that jax.export serializes.
+"""Choices that wait until a program is lowered, in which only a primitive has a say.
 
-An exported program may run where the library is not loaded, so JAX refuses its custom calls. Only
-lowering knows whether a program is being exported, and only a primitive has a say in lowering.
+None of these has transformations, so each goes inside `with_fallback_rules`.
 """
 
 import functools
@@ -12,31 +11,56 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from .._types import Tree
+from .._types import Tree, TreeDef
 
-_unless_exported = Primitive("jaxsparse_unless_exported")
-_unless_exported.multiple_results = True
-_unless_exported.def_impl(lambda *leaves, jaxpr, portable: jaxpr_as_fun(jaxpr)(*leaves))
-_unless_exported.def_abstract_eval(lambda *_, jaxpr, portable: jaxpr.out_avals)
+Function = Callable[[Tree], Tree]
+
+_either = Primitive("jaxsparse_either")
+_either.multiple_results = True
+_either.def_impl(lambda *leaves, jaxpr, **_: jaxpr_as_fun(jaxpr)(*leaves))
+_either.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
 
 
-def unless_exported(
-    fast: Callable[[Tree], Tree], portable: Callable[[Tree], Tree], operands: Tree
-) -> Tree:
-    """`fast(operands)`, or in an exported program `portable(operands)`. It has no transformations."""
-    leaves, structure = jax.tree.flatten(operands)
-    jaxpr, shapes = jax.make_jaxpr(fast, return_shape=True)(operands)
+def unless_exported(fast: Function, portable: Function, operands: Tree) -> Tree:
+    """`fast(operands)`, or in an exported program `portable(operands)`.
 
-    def flat_portable(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(portable(jax.tree.unflatten(structure, leaves)))
+    An exported program may run where the kernels are not loaded, so JAX refuses their calls.
+    """
+    return _bind(fast, operands, other=_flat(portable, operands), only_for_export=True)
 
-    results = _unless_exported.bind(*leaves, jaxpr=jaxpr, portable=flat_portable)
+
+def traced_late(function: Function, like: Function, operands: Tree) -> Tree:
+    """`function(operands)`, typed as `like(operands)` and traced only if it is lowered.
+
+    So one platform's users do not pay for tracing another's form.
+    """
+    return _bind(like, operands, other=_flat(function, operands), only_for_export=False)
+
+
+def read_as(function: Function, like: Function, operands: Tree) -> Tree:
+    """`function(operands)`, in which code that reads the jaxpr finds the simpler `like`."""
+    return _bind(like, operands, other=jax.make_jaxpr(function)(operands), only_for_export=False)
+
+
+def _flat(function: Function, operands: Tree) -> Callable[..., list[jax.Array]]:
+    structure: TreeDef = jax.tree.structure(operands)
+    return lambda *leaves: jax.tree.leaves(function(jax.tree.unflatten(structure, leaves)))
+
+
+def _bind(visible: Function, operands: Tree, **params: object) -> Tree:
+    jaxpr, shapes = jax.make_jaxpr(visible, return_shape=True)(operands)
+    results = _either.bind(*jax.tree.leaves(operands), jaxpr=jaxpr, **params)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-@functools.partial(mlir.register_lowering, _unless_exported)
+@functools.partial(mlir.register_lowering, _either)
 def _lower(
-    ctx: mlir.LoweringRuleContext, *leaves: Any, jaxpr: ClosedJaxpr, portable: Callable[..., Tree]
+    ctx: mlir.LoweringRuleContext,
+    *leaves: Any,
+    jaxpr: ClosedJaxpr,
+    other: ClosedJaxpr | Callable[..., Tree],
+    only_for_export: bool,
 ) -> Any:
     exported = ctx.module_context.lowering_parameters.for_export
-    return mlir.lower_fun(portable if exported else jaxpr_as_fun(jaxpr))(ctx, *leaves)
+    chosen = jaxpr if only_for_export and not exported else other
+    return mlir.lower_fun(chosen if callable(chosen) else jaxpr_as_fun(chosen))(ctx, *leaves)

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,10 @@ class Layout:
     """The mesh axes along which each dimension of a table is cut. Used inside a per-device function."""
 
     axes: tuple[tuple[str, ...], ...] = ()
+
+    @classmethod
+    def of(cls, spec: Iterable[str | tuple[str, ...] | None]) -> "Layout":
+        return cls(tuple((x,) if isinstance(x, str) else tuple(x or ()) for x in spec))
 
     def along(self, dim: int) -> tuple[str, ...]:
         return self.axes[dim] if dim < len(self.axes) else ()
@@ -82,6 +87,12 @@ def replicated(x: Any) -> Any:
     whole = NamedSharding(mesh, PartitionSpec())
     x = jax.sharding.reshard(x, whole) if mesh.explicit_axes else x
     return lax.with_sharding_constraint(x, whole) if mesh.auto_axes else x
+
+
+def untyped(x: Any) -> Any:
+    """`x`, on every device if its type says how it is sharded, so that it may be reshaped freely."""
+    is_typed = isinstance(x, jax.Array) and mesh_of(x)
+    return replicated(x) if is_typed and any(jax.typeof(x).sharding.spec) else x
 
 
 def take(table: ArrayLike, indices: tuple[Array, ...]) -> Array:
@@ -172,30 +183,40 @@ def _on_automatic_axes(
         outputs = returned, [inputs[i] for i in written]
         return mesh, functools.partial(local, layout), outputs, (inputs, shared)
 
-    def rule(_: Any, inputs: list[Any], outputs: list[Any]) -> SdyShardingRule:
-        whole: list[str] = []
+    factors = [[f"cut{dim}" for dim in range(dims)] for dims in cut]
 
-        def factors(array: Any, dims: int = 0) -> ArrayMapping:
-            own = [f"whole{len(whole) + i}" for i in range(len(array.shape) - dims)]
-            whole.extend(own)
-            return ArrayMapping(*(f"cut{dim}" for dim in range(dims)), *own)
-
-        input_dims = [*cut, *[0] * (len(inputs) - len(cut))]
-        output_dims = [*[0] * (len(outputs) - len(written)), *(cut[i] for i in written)]
-        mappings = (
-            tuple(map(factors, inputs, input_dims)),
-            tuple(map(factors, outputs, output_dims)),
-        )
-        return SdyShardingRule(*mappings, need_replication_factors=tuple(whole))
+    def rule(mesh: Any, inputs: list[Any], outputs: list[Any]) -> SdyShardingRule:
+        results: list[list[str]] = [[]] * (len(outputs) - len(written))
+        leading = sharding_rule(factors, [*results, *(factors[i] for i in written)])
+        return leading(mesh, inputs, outputs)
 
     call = custom_partitioning(lambda tables, operands: local(Layout(), tables, operands))
     call.def_partition(partition, sharding_rule=rule)
     return call(tables, operands)
 
 
-def _finest(mesh: AbstractMesh | Mesh, specs: Sequence[Any], cut: Sequence[int]) -> Layout:
-    def names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-        return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
+def sharding_rule(
+    of_inputs: Sequence[Sequence[str]], of_outputs: Sequence[Sequence[str]]
+) -> Callable[[Any, list[Any], list[Any]], SdyShardingRule]:
+    """A rule from names for the first dimensions of the first arrays. All the rest are replicated."""
 
-    layouts = [tuple(map(names, tuple(spec)[:dims])) for spec, dims in zip(specs, cut, strict=True)]
-    return Layout(max(layouts, key=lambda axes: math.prod(mesh.shape[a] for a in sum(axes, ()))))
+    def rule(_: Any, inputs: list[Any], outputs: list[Any]) -> SdyShardingRule:
+        whole: list[str] = []
+
+        def mapping(array: Any, named: Sequence[str]) -> ArrayMapping:
+            own = [f"whole{len(whole) + i}" for i in range(len(array.shape) - len(named))]
+            whole.extend(own)
+            return ArrayMapping(*named, *own)
+
+        operands, results = (
+            tuple(map(mapping, arrays, itertools.chain(names, itertools.repeat(()))))
+            for arrays, names in ((inputs, of_inputs), (outputs, of_outputs))
+        )
+        return SdyShardingRule(operands, results, need_replication_factors=tuple(whole))
+
+    return rule
+
+
+def _finest(mesh: AbstractMesh | Mesh, specs: Sequence[Any], cut: Sequence[int]) -> Layout:
+    layouts = [Layout.of(tuple(spec)[:dims]) for spec, dims in zip(specs, cut, strict=True)]
+    return max(layouts, key=lambda x: math.prod(mesh.shape[axis] for axis in sum(x.axes, ())))

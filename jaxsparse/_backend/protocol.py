@@ -11,12 +11,12 @@ from jax import Array, lax
 
 from .._compat import is_stored, is_traced
 from .._types import Tree
-from . import xla, xla_cpu
+from . import xla, xla_cpu, xla_gpu
 from .entries import Entries
-from .exporting import unless_exported
 from .fallback import with_fallback_rules
 from .job import Bags, Job, Result, RowDots, Task
-from .kernels import cpu_backend, ffi
+from .kernels import cpu_choice, ffi
+from .lowering import traced_late, unless_exported
 from .mesh import use_mesh_of, varying_alike
 
 
@@ -37,7 +37,12 @@ class Backend(Protocol):
 
 def _backends() -> dict[str, tuple[Backend, ...]]:
     """For each platform, in order of preference. `xla` takes what is left, there and elsewhere."""
-    return {"cpu": (ffi, xla_cpu) if cpu_backend() == "native" else (xla_cpu,)}
+    on_cpu: dict[str, tuple[Backend, ...]] = {
+        "native": (ffi, xla_cpu),
+        "xla": (xla_cpu,),
+        "xla_gpu": (xla_gpu,),
+    }
+    return {"cpu": on_cpu[cpu_choice()], "cuda": (xla_gpu,)}
 
 
 T = TypeVar("T", bound=Task)
@@ -57,14 +62,14 @@ def step(jobs: Sequence[Job]) -> list[Result]:
 
 
 def sum_bags(bags: Bags) -> Array:
-    return _run(_sum_bags, [bags])[0] if _suits_a_call(bags.table, bags.ids) else xla.sum_bags(bags)
+    return _run(_sum_bags, [bags])[0] if suits_a_call(bags.table, bags.ids) else xla.sum_bags(bags)
 
 
 def dot_rows(dots: RowDots) -> Array:
-    return _run(_dot_rows, [dots])[0] if _suits_a_call(dots.table, dots.ids) else xla.dot_rows(dots)
+    return _run(_dot_rows, [dots])[0] if suits_a_call(dots.table, dots.ids) else xla.dot_rows(dots)
 
 
-def _suits_a_call(table: Array, ids: Array) -> bool:
+def suits_a_call(table: Array, ids: Array) -> bool:
     """A kernel needs its table in memory, whereas XLA casts or scales only the rows that it gathers."""
     return ids.size > 0 and (len(table) <= ids.size or is_stored(table))
 
@@ -102,7 +107,7 @@ def _run(operation: Operation[T], tasks: list[T]) -> list[Tree]:
 
 @functools.cache
 def _compiled(operation: Operation[T], plan: Plan) -> Callable[[list[T]], list[Tree]]:
-    """The platform is known only when a program is lowered, so every branch of the plan is traced."""
+    """The platform is known only when a program is lowered, so the plan becomes a branch for each."""
 
     def shared_out(chosen: tuple[Backend, ...], tasks: list[T]) -> list[Tree]:
         results = {
@@ -116,7 +121,11 @@ def _compiled(operation: Operation[T], plan: Plan) -> Callable[[list[T]], list[T
     run: Callable[[list[T]], list[Tree]] = functools.partial(operation, xla)
     if plan:
         branches = {
-            platform: functools.partial(unless_exported, functools.partial(shared_out, chosen), run)
+            platform: functools.partial(
+                traced_late if xla_gpu in chosen else unless_exported,
+                functools.partial(shared_out, chosen),
+                run,
+            )
             for platform, chosen in plan
         }
         fast = functools.partial(lax.platform_dependent, default=run, **branches)

@@ -1,6 +1,7 @@
 """An optimizer's arithmetic, described so that it can run on a dense array or on touched rows."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -90,6 +91,19 @@ class Step:
     decay: ArrayLike | None = None
     l2: ArrayLike | None = None
     negate: bool = dataclasses.field(default=False, metadata={"static": True})
+    # For each leaf of `hyper`, its value if that is a constant, which jit would otherwise hide.
+    constants: tuple[float | None, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    def noting_constants(self) -> "Step":
+        known = (x if isinstance(x, int | float) else None for x in jax.tree.leaves(self.hyper))
+        return dataclasses.replace(self, constants=tuple(known))
+
+    def with_constants(self) -> "Step":
+        """With the constants that were noted back in `hyper`."""
+        leaves, structure = jax.tree.flatten(self.hyper)
+        pairs = itertools.zip_longest(leaves, self.constants)
+        hyper = jax.tree.unflatten(structure, [x if known is None else known for x, known in pairs])
+        return dataclasses.replace(self, hyper=hyper)
 
     @property
     def reads_param(self) -> bool:

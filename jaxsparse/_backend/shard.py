@@ -1,6 +1,7 @@
 """The operations on rows, for one device's shard of a table.
 
-Entries are the same on every device. Each picks out its own, and only rows are exchanged.
+Entries are the same on every device. Each picks out its own, and only rows are exchanged. A step that
+writes the parameter exchanges nothing, unless its rule needs whole rows of a table with split columns.
 """
 
 import dataclasses
@@ -46,6 +47,12 @@ class Shard:
             values = lax.dynamic_slice_in_dim(values, self.layout.part(dim) * size, size, axis)
         return Entries(self.ids, values, self.rows, summed=False)
 
+    def share_of(self, grad: Entries, cut: int) -> Entries:
+        """Of the entries whose ids these are. They stay factored."""
+        return dataclasses.replace(
+            self.entries(grad.values, cut), source=grad.source, weights=grad.weights
+        )
+
     def joined(self, values: Array, cut: int) -> Array:
         """Whole rows on every device, from what each has for each id."""
         mine = lax.expand_dims(self.ids >= 0, range(1, values.ndim))
@@ -84,17 +91,41 @@ def write_rows(
     return None, [Shard.of(layout, table, k, entries.ids).write(table, entries.values, table.ndim)]
 
 
-def add_rows(
-    k: int, layout: Layout, tables: list[Array], operands: tuple[Entries, Array | None]
+def step_and_add(
+    k: int,
+    cut: Sequence[int],
+    layout: Layout,
+    tables: list[Array],
+    operands: tuple[Step, Entries, Array | None],
 ) -> tuple[None, list[Array]]:
-    (table,), (entries, seed) = tables, operands
+    """Runs a job whose output is "add". `tables` are the state, then the parameter."""
+    (*state, param), (step, grad, seed) = tables, operands
     if seed is not None:  # Each shard needs random bits of its own, and each replica the same.
-        for dim in range(table.ndim):
-            seed = seed * jnp.uint32(0x9E3779B9) + jnp.uint32(0x85EBCA6B) * jnp.uint32(
-                layout.part(dim)
-            )
-    own = Shard.of(layout, table, k, entries.ids).entries(entries.values, table.ndim)
-    return None, [protocol.step([Job(own, param=table, output="add", seed=seed)])[0].param]
+        for dim in range(param.ndim):
+            part = jnp.uint32(layout.part(dim))
+            seed = seed * jnp.uint32(0x9E3779B9) + jnp.uint32(0x85EBCA6B) * part
+    shard = Shard.of(layout, param, k, grad.ids)
+    stepped: Sequence[Array] = ()
+    if not _rows_are_split(step, layout, k, param.ndim):
+        job = Job(shard.share_of(grad, param.ndim), step, state=tuple(state))
+    elif not step.reads_param and all(dims <= k for dims in cut[:-1]):
+        # The gradient's rows are whole, and the rule reads nothing else that has columns.
+        update, stepped = protocol.step([Job(shard.share_of(grad, k), step, state=tuple(state))])[0]
+        assert isinstance(update, Entries)
+        job = Job(
+            dataclasses.replace(update, values=shard.entries(update.values, param.ndim).values)
+        )
+    else:
+        summed = protocol.step([Job(grad, output="cleared")])[0].update
+        read = tables[: len(state) + step.reads_param]
+        values, stepped = step_rows(k, cut[: len(read)], layout, read, (step, summed))
+        job = Job(Shard.of(layout, param, k, summed.ids).entries(values, param.ndim))
+    (result,) = protocol.step([dataclasses.replace(job, param=param, output="add", seed=seed)])
+    return None, [*stepped, *result.state, result.param]
+
+
+def _rows_are_split(step: Step, layout: Layout, k: int, ndim: int) -> bool:
+    return step.rule.needs_whole_rows and ndim > k and bool(layout.along(ndim - 1))
 
 
 def step_rows(
@@ -105,7 +136,7 @@ def step_rows(
     states, ndim = len(tables) - step.reads_param, k + entries.values.ndim - 1
     shard = Shard.of(layout, tables[0], k, entries.ids)
 
-    if step.rule.needs_whole_rows and ndim > k and layout.along(ndim - 1):
+    if _rows_are_split(step, layout, k, ndim):
         old = [shard.read(table, dims) for table, dims in zip(tables, cut, strict=True)]
         update, new = step(entries.values, old[-1] if step.reads_param else None, old[:states])
         return update, list(map(shard.write, tables, new, cut))

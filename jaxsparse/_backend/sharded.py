@@ -12,11 +12,12 @@ from jax import Array
 from jax.sharding import AbstractMesh
 
 from .._types import Tree
-from . import protocol, shard, xla
+from . import protocol, shard, sharded_bags, xla
 from .entries import Entries
 from .fallback import with_fallback_rules
 from .job import Bags, Job, Result
-from .kernels import cpu_backend
+from .kernels import cpu_choice
+from .lowering import read_as
 from .mesh import map_shards, mesh_of, replicated, use_mesh_of
 
 
@@ -30,7 +31,7 @@ def step(jobs: Sequence[Job]) -> list[Result]:
     ]
     results = iter(protocol.step(local))
     return [
-        _compiled(_step, _portable_step, (), cpu_backend())(job) if sharded else next(results)
+        _compiled(_step, _portable_step, (), cpu_choice())(job) if sharded else next(results)
         for job, sharded in zip(jobs, on_mesh, strict=True)
     ]
 
@@ -54,13 +55,18 @@ def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, 
     """The rows that summed entries name. Padding may read as anything."""
     if not mesh_of(table) or table.size == 0 or len(rows) == 0:
         return xla.read_rows(table, rows, table_rows, row_shape)
-    return _compiled(_read, _portable_read, (table_rows, row_shape), cpu_backend())((table, rows))
+    return _compiled(_read, _portable_read, (table_rows, row_shape), cpu_choice())((table, rows))
 
 
 def sum_bags(bags: Bags) -> Array:
-    """On a mesh, XLA's own partitioner divides the lookup."""
-    with use_mesh_of(bags):
-        return xla.sum_bags(bags) if mesh_of(bags) else protocol.sum_bags(bags)
+    if not mesh_of(bags):
+        return protocol.sum_bags(bags)
+    if 0 in (bags.table.size, bags.ids.size, *bags.shape) or not protocol.suits_a_call(
+        bags.table, bags.ids
+    ):
+        with use_mesh_of(bags):
+            return xla.sum_bags(bags)
+    return _compiled(sharded_bags.sum_bags, xla.sum_bags, (), cpu_choice())(bags)
 
 
 def _needs_shards(job: Job) -> bool:
@@ -74,16 +80,20 @@ def _compiled(
 ) -> Callable[[Tree], Tree]:
     """The last argument is the CPU's back end, so that forcing another traces again."""
 
-    def run(operands: Tree) -> Tree:
+    def on_rows(operands: Tree) -> Tree:
         mesh = mesh_of(operands)
         assert mesh is not None
-        on_shards = functools.partial(sharded, mesh, *static)
-        if mesh.auto_axes:  # shard_map has rules of its own, but a custom partitioning has none.
-            on_shards = with_fallback_rules(on_shards, functools.partial(portable, *static))  # type: ignore[assignment]
+        on_shards: Callable[[Tree], Tree] = functools.partial(sharded, mesh, *static)
+        plain = functools.partial(portable, *static)
+        if isinstance(operands, Bags):  # `grad`, `rows_read` and `check_step` must see a gather.
+            opaque = functools.partial(read_as, on_shards, plain)
+            on_shards = with_fallback_rules(opaque, plain, fast_primal=True)
+        elif mesh.auto_axes:  # shard_map has rules of its own, but a custom partitioning has none.
+            on_shards = with_fallback_rules(on_shards, plain)
         with use_mesh_of(operands):
             return on_shards(operands)
 
-    return jax.jit(run)
+    return jax.jit(on_rows)
 
 
 def _portable_read(count: int, row_shape: tuple[int, ...], operands: tuple[Array, Array]) -> Array:
@@ -103,19 +113,30 @@ def _portable_step(job: Job) -> Result:
 
 
 def _step(mesh: AbstractMesh, job: Job) -> Result:
-    """The rule and the write to the parameter are two passes, which exchange the update."""
+    job, table = dataclasses.replace(job, grad=jax.tree.map(replicated, job.grad)), job.param
+    if table is not None and job.output == "add":
+        tables, k = [*job.state, table], table.ndim - len(job.grad.row_shape)
+        cut = _cut(job, tables)
+        local, operands = (
+            functools.partial(shard.step_and_add, k, cut),
+            (job.step, job.grad, job.seed),
+        )
+        *state, param = map_shards(local, mesh, tables, cut, range(len(tables)), operands)[1]
+        return Result(param, tuple(state))
     result = Result(job.grad, ()) if job.step.changes_nothing else _apply_rule(mesh, job)
-    update, table = jax.tree.map(replicated, result.update).expanded(), job.param
+    update = jax.tree.map(replicated, result.update).expanded()
     if table is None or not job.writes_param:
         if job.output != "update" or not update.summed:
             update = protocol.step([Job(update, output=job.output)])[0].update
         return Result(update, result.state)
-    k = table.ndim - len(update.row_shape)
-    if job.output == "add":
-        local, operands = functools.partial(shard.add_rows, k), (update, job.seed)
-    else:
-        local, operands = functools.partial(shard.write_rows, k), update
-    return Result(map_shards(local, mesh, [table], [table.ndim], [0], operands)[1][0], result.state)
+    write = functools.partial(shard.write_rows, table.ndim - len(update.row_shape))
+    return Result(map_shards(write, mesh, [table], [table.ndim], [0], update)[1][0], result.state)
+
+
+def _cut(job: Job, tables: Sequence[Array]) -> list[int]:
+    """How many axes of each may be sharded. A record's own axis never is."""
+    slots = job.step.rule.slots
+    return [table.ndim - (i < len(slots) and slots[i].width > 0) for i, table in enumerate(tables)]
 
 
 def _apply_rule(mesh: AbstractMesh, job: Job) -> Result:
@@ -125,8 +146,7 @@ def _apply_rule(mesh: AbstractMesh, job: Job) -> Result:
         return step([Job(job.grad, job.step)])[0]
     summed = job.grad if job.grad.summed else coalesce(job.grad)
     k = tables[0].ndim - len(slots[0].row_shape(summed.row_shape) if slots else summed.row_shape)
-    # A record's own axis is never sharded.
-    cut = [table.ndim - (i < len(slots) and slots[i].width > 0) for i, table in enumerate(tables)]
+    cut = _cut(job, tables)
     local = functools.partial(shard.step_rows, k, cut)
     update, state = map_shards(local, mesh, tables, cut, range(len(slots)), (job.step, summed))
     return Result(Entries(summed.ids, update, summed.table_rows, summed=True), tuple(state))

@@ -67,11 +67,7 @@ def coalesce(entries: Entries) -> Entries:
     """Summed entries. Unless they came so, their padding holds zeros."""
     if entries.summed:
         return entries
-    if entries.weights is not None and entries.weights.ndim == 0:
-        # Scaling last lets XLA share the sum with the one that clipping took its norm from.
-        summed = coalesce(dataclasses.replace(entries, weights=None))
-        scaled = dataclasses.replace(summed, values=expand(summed.values, None, entries.weights))
-        return dataclasses.replace(scaled, values=scaled.cleared())
+    factor, entries = entries.without_common_factor()
     ids, count = entries.ids, entries.table_rows
     ids = jnp.where(_inside(ids, count), ids, count)
     # Marking rows costs a pass over one integer a row, and sorting some twenty times that an id.
@@ -79,7 +75,7 @@ def coalesce(entries: Entries) -> Entries:
     rows, segments = group(ids, count, entries.slots)
     segments = jnp.where(ids < count, segments, entries.slots)
     values = jax.ops.segment_sum(widened(entries.expanded().values), segments, entries.slots)
-    return Entries(rows, values, count, summed=True)
+    return Entries(rows, values, count, summed=True).with_common_factor(factor)
 
 
 def _group_by_sorting(ids: Array, count: int, slots: int) -> tuple[Array, Array]:
@@ -115,8 +111,8 @@ def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, 
     return table.at[rows].get(mode="clip", indices_are_sorted=True, wrap_negative_indices=False)
 
 
-def apply_rule(job: Job) -> Result:
-    """The update, with anything in its padding, and the new state, for a summed gradient."""
+def read_operands(job: Job) -> tuple[Array | None, list[Array]]:
+    """The touched rows of the parameter, if the step reads it, and of the state."""
     grad = job.grad
 
     def read(table: Array, row_shape: tuple[int, ...]) -> Array:
@@ -125,9 +121,14 @@ def apply_rule(job: Job) -> Result:
     slots = zip(job.state, job.step.rule.slots, strict=True)
     old = [read(table, slot.row_shape(grad.row_shape)) for table, slot in slots]
     param = job.param if job.step.reads_param else None
-    update, new = job.step(grad.values, None if param is None else read(param, grad.row_shape), old)
-    state = (_scatter(s, grad, n, add=False) for s, n in zip(job.state, new, strict=True))
-    return Result(dataclasses.replace(grad, values=update), tuple(state))
+    return None if param is None else read(param, grad.row_shape), old
+
+
+def apply_rule(job: Job) -> Result:
+    """The update, with anything in its padding, and the new state, for a summed gradient."""
+    update, new = job.step(job.grad.values, *read_operands(job))
+    state = (scatter(s, job.grad, n, add=False) for s, n in zip(job.state, new, strict=True))
+    return Result(dataclasses.replace(job.grad, values=update), tuple(state))
 
 
 def step_with(rule_pass: Callable[[Job], Result], job: Job) -> Result:
@@ -138,7 +139,7 @@ def step_with(rule_pass: Callable[[Job], Result], job: Job) -> Result:
     if param is not None and job.output == "add":
         return Result(_add(param, update, job.seed), result.state)
     if param is not None and job.output == "assign":
-        written = _scatter(param, update, update.values.astype(param.dtype), add=False)
+        written = scatter(param, update, update.values.astype(param.dtype), add=False)
         return Result(written, result.state)
     values = (update.values if job.output == "update" else update.cleared()).astype(job.dtype)
     if job.output == "squared_norms":
@@ -160,17 +161,21 @@ def _add(table: Array, entries: Entries, seed: Array | None) -> Array:
     values = entries.values
     dtype = jnp.result_type(widen(table.dtype), widen(values.dtype))
     if dtype == table.dtype:
-        return _scatter(table, entries, values.astype(dtype), add=True)
+        return scatter(table, entries, values.astype(dtype), add=True)
     old = read_rows(table, entries.ids, entries.table_rows, entries.row_shape)
     new = round_to(table.dtype, old.astype(dtype) + values.astype(dtype), seed, entries.ids)
-    return _scatter(table, entries, new, add=False)
+    return scatter(table, entries, new, add=False)
 
 
-def _scatter(table: Array, entries: Entries, values: Array, *, add: bool) -> Array:
+def distinct_rows(entries: Entries) -> Array:
+    """The ids of summed entries, with the padding numbered so that they are distinct and sorted."""
     rows, count = entries.ids.astype(jnp.uint32), entries.table_rows
-    # Numbering the padding makes the promise of distinct, sorted indices true.
-    rows = jnp.where(rows < count, rows, count + jnp.arange(len(rows), dtype=jnp.uint32))
-    place = table.reshape(count, *values.shape[1:]).at[rows]
+    return jnp.where(rows < count, rows, count + jnp.arange(len(rows), dtype=jnp.uint32))
+
+
+def scatter(table: Array, entries: Entries, values: Array, *, add: bool) -> Array:
+    """Adds or writes `values` at the rows that summed entries name."""
+    place = table.reshape(entries.table_rows, *values.shape[1:]).at[distinct_rows(entries)]
     write = place.add if add else place.set
     written = write(values, mode="drop", indices_are_sorted=True, unique_indices=True)
     return written.reshape(table.shape)

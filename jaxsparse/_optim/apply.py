@@ -115,8 +115,8 @@ def add_updates(
         job, origin = Job(update._cheapest_entries()), update._origin
         if fuse and origin and (origin[0].param is None or origin[0].param is given):
             job, first_runs[i], _ = origin
-        elif origin and (offer := origin[2]) and seed is None and offer.fits(given):
-            put(i, offer.new)
+        elif seed is None and (offered := update._already_added_to(given)) is not None:
+            put(i, offered)
             continue
         jobs[i] = dataclasses.replace(job, param=param, output="add", seed=seed)
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .. import _backend
 from .._backend import Job, Rule, Slot, Step
+from .._compat import is_traced
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import stored
 from .._types import Hyper, Params, State, Tree, Updates
@@ -136,6 +137,8 @@ def step_tree(
 ) -> tuple[Updates, list[Tree]]:
     """The updates, and each slot's tree, after one step. All sparse leaves share one call."""
     grads = Gradients(updates)
+    if is_traced(updates):  # An eager step would compile again for each new value.
+        step = step.noting_constants()
     tables = [grads.align(tree, "state") for tree in state]
     weights = None if params is None else grads.align(params, "parameter")
     decays = None if epilogue.decay_mask is None else grads.align(epilogue.decay_mask, "mask")

@@ -69,7 +69,8 @@ def add_to_dense(dense: ArrayLike, x: SparseRows) -> Array:
         )
     if not jnp.issubdtype(dense.dtype, jnp.inexact):
         raise TypeError(f"dense + x keeps the dense dtype, here {dense.dtype}. Cast it to a float.")
-    return _backend.add_rows(dense, x._cheapest_entries())
+    offered = x._already_added_to(dense)
+    return _backend.add_rows(dense, x._cheapest_entries()) if offered is None else offered
 
 
 def matmul(x: SparseRows, dense: ArrayLike) -> Array:

@@ -118,6 +118,11 @@ class SparseRows(metaclass=_Advising):
             new._origin = job, result, offer
         return new
 
+    def _already_added_to(self, param: Array) -> Array | None:
+        """`param + self`, if the step that made this update has offered it. See _backend/fusing.py."""
+        offer = self._origin[2] if self._origin else None
+        return offer.new if offer and offer.fits(param) else None
+
     def _with_values(self, values: Array) -> SparseRows:
         summed = self._entries()
         return self._from_entries(Entries(summed.ids, values, summed.table_rows, True), self._shape)

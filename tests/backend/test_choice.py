@@ -41,7 +41,15 @@ os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:int(sys.argv[1])])
 import jax, numpy as np, jaxsparse
 rng, tx, table = np.random.default_rng(0), jaxsparse.partial_rowwise_adam(0.1), np.zeros((9000, 48), "f")
 grad = jaxsparse.SparseRows(rng.zipf(1.2, 50000) % 9000, rng.normal(size=(50000, 48)), table.shape)
-print(zlib.crc32(np.asarray(table + tx.update(grad, tx.init(table))[0]).tobytes()))
+table = table + tx.update(grad, tx.init(table))[0]
+ids, weights = rng.zipf(1.2, (2000, 25)) % 9000, rng.normal(size=(2000, 25))
+
+@jax.jit
+def pooled_step(table):
+    grad = jaxsparse.grad(lambda t: (jaxsparse.embedding_bag(t, ids, weights) ** 2).sum())(table)
+    return jaxsparse.apply_gradients(tx, grad, tx.init(table), table)[0]
+
+print(zlib.crc32(np.asarray(pooled_step(table)).tobytes()))
 """
 
 

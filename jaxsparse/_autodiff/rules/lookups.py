@@ -39,7 +39,8 @@ def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) 
     if numbers == whole_rows and updates.product and updates.array.shape[-1:] == shape[1:]:
         rows = rows_of(updates.product, updates.array.dtype)
         if rows is not None:
-            ids = _within(indices.array.reshape(count, 1), shape[0] - 1, clip=clip)
+            ids = _within(replicated(indices.array).reshape(count, 1), shape[0] - 1, clip=clip)
+            rows = jax.tree.map(replicated, rows)
             factored = Scatter(ids, rows.values, True, rows.source, rows.weights)
             return add(eqn, operand.sparsity, ScatterSum((factored,)))
 

@@ -26,11 +26,16 @@ def cpu_backend() -> Literal["native", "xla"]:
     >>> jaxsparse.cpu_backend() in ("native", "xla")
     True
     """
+    return "native" if cpu_choice() == "native" else "xla"
+
+
+def cpu_choice() -> str:
+    """As `cpu_backend`, or "xla_gpu" if the GPUs' form is to run on the CPU, to check its numbers."""
     choice = os.environ.get(_CHOICE, "")
-    if choice not in ("", "native", "xla"):
+    if choice not in ("", "native", "xla", "xla_gpu"):
         raise ValueError(f"{_CHOICE} is {choice!r}. Set it to 'native' or 'xla', or unset it.")
-    if choice == "xla":
-        return "xla"
+    if choice.startswith("xla"):
+        return choice
     problem = _register()
     if problem is None:
         _check_rules(len(RULES_WITH_KERNELS))
