@@ -13,6 +13,7 @@ KERNELS := $(shell find jaxsparse -name "*.cc" -o -name "*.h")
 CUDA = $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
 
 PYTEST = $(VENV)/bin/python $(RUNNER) -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+SHARDED = $(shell grep -rl --include="test_*.py" mark.four_devices tests)
 # pytest exits with 5 if ARGS selects none of a command's tests.
 OR_NO_TESTS = $(if $(ARGS),|| [ $$? = 5 ])
 
@@ -24,7 +25,7 @@ demo: $(VENV)/.package
 # JAX can be given virtual devices only before it starts, so sharding has a command of its own.
 test: $(VENV)/.test
 	$(PYTEST) -m "not four_devices" $(ARGS) $(OR_NO_TESTS)
-	JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu $(PYTEST) -m four_devices $(ARGS) $(OR_NO_TESTS)
+	JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu $(PYTEST) -m four_devices $(or $(ARGS),$(SHARDED)) $(OR_NO_TESTS)
 
 coverage: $(VENV)/.test
 	$(VENV)/bin/coverage erase

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
@@ -11,6 +12,7 @@ os.environ.setdefault(
 
 import hypothesis
 import jax
+import jax.extend.backend
 import pytest
 
 import jaxsparse
@@ -23,6 +25,7 @@ if DEFAULT_EMITTERS and "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA
         "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
         + os.environ.get("XLA_FLAGS", "")
     )
+gc.set_threshold(200_000)  # Tracing makes many objects, and torch and JAX leave many to scan.
 jax.config.update("jax_disable_most_optimizations", True)  # LLVM's passes, and none of XLA's.
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile(
@@ -91,4 +94,5 @@ def default_emitters(monkeypatch):
 def _release_programs():
     """Every compiled program holds memory mappings, of which a process may have only so many."""
     yield
-    jax.clear_caches()
+    if len(jax.extend.backend.get_backend().live_executables()) > 1000:
+        jax.clear_caches()

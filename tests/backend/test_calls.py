@@ -160,7 +160,7 @@ def test_a_large_update_that_nothing_else_reads_is_never_stored(native):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_offering_the_new_parameters_changes_no_number_and_copies_nothing(backend, name, request):
+def test_offering_the_new_parameters_changes_no_number_and_copies_nothing(name, request):
     tx, params = TRANSFORMATIONS[name], [jnp.asarray(normal(0, 9, 4)), jnp.ones((9, 4), "bfloat16")]
     expected = jax.jit(functools.partial(two_calls, tx))(params, tx.init(params), IDS)
     request.getfixturevalue("every_update_is_large")

@@ -1,4 +1,4 @@
-"""Checks that need a process of their own: python -m tests.bridge.scripts NAME [FOLDER]."""
+"""Checks that need a process of their own: python -m tests.bridge.scripts NAME[,NAME] [FOLDER]."""
 
 import datetime
 import gc
@@ -136,9 +136,11 @@ def _train_replica(rank, folder):
 
 def data_parallel():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.multiprocessing.spawn(_train_replica, (sys.argv[2],), nprocs=2)
+    ours.SGD([table()])  # Imports all that the replicas need, once for both.
+    torch.multiprocessing.start_processes(_train_replica, (sys.argv[2],), 2, start_method="fork")
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    for name in sys.argv[1].split(","):
+        globals()[name]()
     print("held")

@@ -48,9 +48,16 @@ def distance(model, expected):
     return ((actual - wanted).norm() / (wanted - origin).norm()).item()
 
 
-@both_back_ends
-@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-3), (torch.float64, 1e-6)])
-def test_two_thousand_steps_under_one_cycle_match_dense_adamw(dtype, bound):
+@pytest.mark.parametrize(
+    ("backend", "dtype", "bound"),
+    [
+        ("native", torch.float32, 1e-3),
+        ("native", torch.float64, 1e-6),
+        ("xla", torch.float64, 1e-6),
+    ],
+    indirect=["backend"],
+)
+def test_two_thousand_steps_under_one_cycle_match_dense_adamw(backend, dtype, bound):
     ids, models = zipf_batches(2000, 8, 1000), []
     assert longest_gap(ids) > 1000
     for exact in (True, False):

@@ -1,4 +1,3 @@
-import pytest
 
 from tests.helpers import run_python
 
@@ -24,9 +23,8 @@ print("held")
 """
 
 
-@pytest.mark.parametrize("check", ["memory", "forking"])
-def test_in_a_process_of_its_own(check, backend, tmp_path):
-    assert "held" in run_python("-m", "tests.bridge.scripts", check, tmp_path)
+def test_forks_and_peak_memory_in_a_process_of_their_own(backend):
+    assert "held" in run_python("-m", "tests.bridge.scripts", "forking,memory")
 
 
 def test_replicas_agree_with_one_process(tmp_path):

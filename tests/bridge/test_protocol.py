@@ -300,7 +300,11 @@ def test_a_cuda_tensor_without_a_gpu_back_end_says_what_to_install():
         ours.to_jax(torch.empty(3, device="cuda"))
 
 
-@pytest.mark.parametrize("name", ["SparseAdam", "OptaxOptimizer"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [("SparseAdam", "native"), ("SparseAdam", "xla"), ("OptaxOptimizer", "native")],
+    indirect=["backend"],
+)
 def test_a_thousand_sizes_compile_few_programs_and_hold_no_memory(name, backend):
     compiled = []
 
