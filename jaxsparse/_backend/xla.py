@@ -1,7 +1,9 @@
 """The back end that defines every operation, in portable XLA. The others are tested against it."""
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -27,6 +29,21 @@ def sum_bags(bags: Bags) -> Array:
     if bags.count is None:
         return rows.sum(bags.ids.ndim - 1)
     return jax.ops.segment_sum(rows, segments_of(bags), bags.count)
+
+
+def are_short(bags: Bags) -> bool:
+    return bags.count is None and 0 < bags.ids.shape[-1] <= 64
+
+
+@jax.jit  # So that tables of one shape are traced once.
+def sum_short_bags(bags: Bags) -> Array:
+    """Adds the rows one by one. For a sum over an axis, XLA would first store them all."""
+
+    def rows(i: int) -> Array:
+        weights = None if bags.weights is None else bags.weights[..., i]
+        return rows_of(Bags(bags.table, bags.ids[..., i], weights))
+
+    return functools.reduce(operator.add, map(rows, range(bags.ids.shape[-1])))
 
 
 def dot_rows(dots: RowDots) -> Array:

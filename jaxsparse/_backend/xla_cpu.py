@@ -1,4 +1,4 @@
-"""The back end for large steps on a CPU without kernels: XLA's form, a block of rows at a time.
+"""The back end for a CPU without kernels: XLA's form, with large steps a block of rows at a time.
 
 This skips the padding, and keeps temporaries under the 32 MB above which glibc maps fresh pages on
 every call.
@@ -14,15 +14,18 @@ from jax import Array, lax
 
 from . import xla
 from .entries import Entries
-from .job import Job, Result, Task
+from .job import Bags, Job, Result, Task
+from .precision import is_half
 
 _BLOCK_ENTRIES = 2**16
 _Carry = tuple[Array, tuple[Array, ...]]
 
-sum_bags, dot_rows = xla.sum_bags, xla.dot_rows
+sum_bags, dot_rows = xla.sum_short_bags, xla.dot_rows
 
 
 def supports(task: Task) -> bool:
+    if isinstance(task, Bags):  # For several gathers, XLA would widen a half-precision table whole.
+        return xla.are_short(task) and not is_half(task.table.dtype)
     return isinstance(task, Job) and task.grad.slots >= 4 * _block_rows(task.grad)
 
 

@@ -6,9 +6,7 @@ make a compare-and-swap loop of it. `make gpu-compile` checks what the compiler 
 """
 
 import dataclasses
-import functools
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -20,8 +18,6 @@ from . import accumulators, xla
 from .entries import MAX_ROWS, Entries, concatenate, expand
 from .job import Bags, Job, Result, Task
 from .precision import widen, widened
-
-_SHORT_BAG = 64
 
 dot_rows = xla.dot_rows
 
@@ -35,21 +31,13 @@ def step(jobs: Sequence[Job]) -> list[Result]:
     return [_step(dataclasses.replace(job, grad=g)) for job, g in zip(jobs, grads, strict=True)]
 
 
-@jax.jit  # So that tables of one shape are traced once.
 def sum_bags(bags: Bags) -> Array:
-    if bags.offsets is not None:
-        return jax.ops.segment_sum(
-            xla.rows_of(bags), xla.segments_of(bags), bags.count, indices_are_sorted=True
-        )
-    if bags.count is not None or not 0 < bags.ids.shape[-1] <= _SHORT_BAG:
+    if xla.are_short(bags):
+        return xla.sum_short_bags(bags)
+    if bags.offsets is None:
         return xla.sum_bags(bags)
-
-    # For a sum over a short axis, XLA would first write a transposed copy of all the rows.
-    def rows(i: int) -> Array:
-        weights = None if bags.weights is None else bags.weights[..., i]
-        return xla.rows_of(Bags(bags.table, bags.ids[..., i], weights))
-
-    return functools.reduce(operator.add, map(rows, range(bags.ids.shape[-1])))
+    rows, segments = xla.rows_of(bags), xla.segments_of(bags)
+    return jax.ops.segment_sum(rows, segments, bags.count, indices_are_sorted=True)
 
 
 @jax.jit

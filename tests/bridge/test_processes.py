@@ -1,4 +1,3 @@
-
 from tests.helpers import run_python
 
 IMPORTING = """
