@@ -19,7 +19,7 @@ from ._backend.kernels.dlpack import HostRuntime, has_kernel
 from ._backend.pages import prefer_huge_pages
 from ._optim import skipped_steps
 from ._optim.adagrad import ADAGRAD_EPS_OUTSIDE
-from ._optim.adam import ADAM, AMSGRAD, bias_corrections
+from ._optim.adam import ADAM, AMSGRAD, PER_ROW_ADAM, bias_corrections
 from ._optim.averages import EmaWeights
 from ._optim.exact_adamw import EXACT_ADAMW, ExactAdamWState
 from ._optim.rowwise_adagrad import ROWWISE_ADAGRAD
@@ -37,6 +37,7 @@ __all__ = [
     "MAX_ROWS",
     "MOMENTUM",
     "NESTEROV_MOMENTUM",
+    "PER_ROW_ADAM",
     "ROWWISE_ADAGRAD",
     "EmaWeights",
     "Entries",

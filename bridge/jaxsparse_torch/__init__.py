@@ -8,20 +8,22 @@ import typing
 if typing.TYPE_CHECKING:
     from ._adagrad import Adagrad, RowWiseAdagrad
     from ._adam import Adam, AdamW, SparseAdam
-    from ._clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
+    from ._clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
     from ._convert import to_jax, to_torch
     from ._embedding_bag import EmbeddingBag
     from ._exact_adamw import ExactAdamW
+    from ._operators import enable_sparse_clipping
     from ._optax import OptaxOptimizer
     from ._sgd import SGD
 
 _MODULES = {
     "_adagrad": ("Adagrad", "RowWiseAdagrad"),
     "_adam": ("Adam", "AdamW", "SparseAdam"),
-    "_clipping": ("clip_grad_norm_", "clip_grad_value_", "get_total_norm"),
+    "_clipping": ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm"),
     "_convert": ("to_jax", "to_torch"),
     "_embedding_bag": ("EmbeddingBag",),
     "_exact_adamw": ("ExactAdamW",),
+    "_operators": ("enable_sparse_clipping",),
     "_optax": ("OptaxOptimizer",),
     "_sgd": ("SGD",),
 }
@@ -38,6 +40,8 @@ __all__ = [
     "SparseAdam",
     "clip_grad_norm_",
     "clip_grad_value_",
+    "clip_grads_with_norm_",
+    "enable_sparse_clipping",
     "get_total_norm",
     "to_jax",
     "to_torch",

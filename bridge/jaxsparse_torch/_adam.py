@@ -9,27 +9,37 @@ from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 from torch.optim.optimizer import ParamsT
 
-from jaxsparse._interop import ADAM, AMSGRAD, EmaWeights, Slot, Step, bias_corrections
+from jaxsparse._interop import (
+    ADAM,
+    AMSGRAD,
+    PER_ROW_ADAM,
+    EmaWeights,
+    Rule,
+    Slot,
+    Step,
+    bias_corrections,
+)
 
 from ._base import Group, State, options
 from ._gradients import CooGrad
-from ._named import NamedOptimizer, dense_counts, nonzero, renamed
+from ._named import NamedOptimizer, dense_counts, nonzero, real_rows, renamed
 
 MOMENTS = renamed(ADAM, "exp_avg", "exp_avg_sq")
+_COUNTED = renamed(PER_ROW_ADAM, "exp_avg", "exp_avg_sq", "row_count")
 _WITH_PEAK = renamed(AMSGRAD, "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def adam_hyper(group: Group, count: int) -> dict[str, Any]:
     beta1, beta2 = map(float, group["betas"])
     b1, b2 = EmaWeights(beta1, 1 - beta1), EmaWeights(beta2, 1 - beta2)
-    corrections = bias_corrections(b1, b2, count)
-    return {
-        "b1": b1,
-        "b2": b2,
-        "eps": float(group["eps"]),
-        "eps_root": 0.0,
-        "corrections": corrections,
-    }
+    hyper = {"b1": b1, "b2": b2, "eps": float(group["eps"]), "eps_root": 0.0}
+    if group.get("per_row_count"):
+        return hyper
+    return hyper | {"corrections": bias_corrections(b1, b2, count)}
+
+
+def _rule(group: Group) -> Rule:
+    return PER_ROW_ADAM if group.get("per_row_count") else AMSGRAD if group.get("amsgrad") else ADAM
 
 
 class SparseAdam(NamedOptimizer):
@@ -42,6 +52,8 @@ class SparseAdam(NamedOptimizer):
 
     Args:
         stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+        per_row_count: Whether t is each row's own number of touches, as in `jaxsparse.adam`. The step
+            is then `Adam`'s, in which eps is added after the correction.
 
     >>> table = torch.nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=True)
     >>> optimizer = jaxsparse_torch.SparseAdam(table.parameters(), lr=0.5)
@@ -62,9 +74,13 @@ class SparseAdam(NamedOptimizer):
         maximize: bool = False,
         *,
         stochastic_rounding: bool = False,
+        per_row_count: bool = False,
     ) -> None:
         super().__init__(
-            params, options(stochastic_rounding, lr=lr, betas=betas, eps=eps, maximize=maximize)
+            params,
+            options(
+                stochastic_rounding, per_row_count, lr=lr, betas=betas, eps=eps, maximize=maximize
+            ),
         )
 
     def _check_group(self, group: Group) -> None:
@@ -79,14 +95,14 @@ class SparseAdam(NamedOptimizer):
             )
 
     def _slots(self, group: Group) -> Sequence[Slot]:
-        return MOMENTS
+        return _COUNTED if group.get("per_row_count") else MOMENTS
 
     def _first_count(self, group: Group, weights: Tensor) -> int:
         return 0
 
     def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> CooGrad | None:
         if isinstance(grad, CooGrad):
-            return grad
+            return real_rows(grad, "per_row_count") if group.get("per_row_count") else grad
         if group["lr"] == 0 and not grad.any():
             return None  # This is how torch.distributed.checkpoint asks for the state to be made.
         raise RuntimeError(
@@ -96,8 +112,9 @@ class SparseAdam(NamedOptimizer):
 
     def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
         hyper = adam_hyper(group, count)
-        hyper["eps"] /= math.sqrt(hyper["corrections"][1])
-        return Step(ADAM, hyper, scale=-float(group["lr"]), negate=bool(group["maximize"]))
+        if not group.get("per_row_count"):
+            hyper["eps"] /= math.sqrt(hyper["corrections"][1])
+        return Step(_rule(group), hyper, scale=-float(group["lr"]), negate=bool(group["maximize"]))
 
 
 class Adam(NamedOptimizer):
@@ -109,6 +126,8 @@ class Adam(NamedOptimizer):
 
     Args:
         stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+        per_row_count: Whether each row's bias correction counts its own touches, as in
+            `jaxsparse.adam`. They are kept in `state["row_count"]`, and a dense gradient touches all.
 
     >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4, sparse=True), torch.nn.Linear(4, 1))
     >>> optimizer = jaxsparse_torch.Adam(model.parameters())
@@ -136,9 +155,11 @@ class Adam(NamedOptimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         stochastic_rounding: bool = False,
+        per_row_count: bool = False,
     ) -> None:
         defaults = options(
             stochastic_rounding,
+            per_row_count,
             lr=lr,
             betas=betas,
             eps=eps,
@@ -154,17 +175,26 @@ class Adam(NamedOptimizer):
         super().__init__(params, defaults)
 
     def _slots(self, group: Group) -> Sequence[Slot]:
-        return _WITH_PEAK if group["amsgrad"] else MOMENTS
+        return (
+            _COUNTED if group.get("per_row_count") else _WITH_PEAK if group["amsgrad"] else MOMENTS
+        )
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if group.get("amsgrad") and group.get("per_row_count"):
+            raise ValueError("amsgrad and per_row_count cannot both be True. Choose one.")
+
+    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> Tensor | CooGrad:
+        return real_rows(grad, "per_row_count") if group.get("per_row_count") else grad
 
     def _required(self, saved: Group, state: State) -> list[str]:
-        return super()._required(
-            {"amsgrad": False, **saved}, state
-        )  # SparseAdam has no such option.
+        # SparseAdam has no such option.
+        return super()._required({"amsgrad": False, **saved}, state)
 
     def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
         decay, decoupled = nonzero(group["weight_decay"]), group["decoupled_weight_decay"]
         return Step(
-            AMSGRAD if group["amsgrad"] else ADAM,
+            _rule(group),
             adam_hyper(group, count),
             scale=-float(group["lr"]),
             decay=decay if decoupled else None,
@@ -215,6 +245,7 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         stochastic_rounding: bool = False,
+        per_row_count: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -230,6 +261,7 @@ class AdamW(Adam):
             fused=fused,
             decoupled_weight_decay=True,
             stochastic_rounding=stochastic_rounding,
+            per_row_count=per_row_count,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

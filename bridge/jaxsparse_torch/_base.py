@@ -168,9 +168,10 @@ def _adopt(param: Tensor) -> None:
     guard(param)
 
 
-def options(stochastic_rounding: bool, **named: Any) -> Group:
+def options(stochastic_rounding: bool, per_row_count: bool = False, **named: Any) -> Group:
     """A group's defaults, which have only torch's keys unless something of ours is asked for."""
-    return {**named, "stochastic_rounding": True} if stochastic_rounding else named
+    ours = {"stochastic_rounding": stochastic_rounding, "per_row_count": per_row_count}
+    return named | {name: True for name, asked in ours.items() if asked}
 
 
 def check_range(name: str, value: Any, *, below: float = math.inf) -> None:

@@ -53,12 +53,7 @@ def clip_grad_norm_(
     grads = [_summed(gradient_of(param), weights_of(param).shape) for param in params]
     values = [_entries(grad, weights_of(p).shape) for grad, p in zip(grads, params, strict=True)]
     norm = _total_norm(values, float(norm_type), error_if_nonfinite, foreach)
-    factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
-
-    def scale(values: Tensor) -> Tensor:
-        # On the CPU, looking at the factor costs nothing.
-        return values if factor.is_cpu and factor == 1 else values.mul_(factor.to(values.device))
-
+    scale = _scaling(max_norm, norm)
     for param, grad in zip(params, grads, strict=True):
         if isinstance(grad, CooGrad) and _may_become(param, grad):
             param.grad = CooGrad(grad.indices, scale(grad.values)).to_coo(
@@ -67,6 +62,29 @@ def clip_grad_norm_(
         else:
             _change(param, scale, summed=False)
     return norm
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def clip_grads_with_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    total_norm: Tensor,
+    foreach: bool | None = None,
+) -> None:
+    """Scales gradients as `clip_grad_norm_` would if their norm were `total_norm`.
+
+    The arguments are those of `torch.nn.utils.clip_grads_with_norm_`.
+
+    >>> table = torch.nn.Embedding(2, 1, sparse=True)
+    >>> table(torch.tensor([1])).sum().backward()
+    >>> jaxsparse_torch.clip_grads_with_norm_(table.parameters(), 1.0, torch.tensor(4.0))
+    >>> table.weight.grad.to_dense().flatten()
+    tensor([0.0000, 0.2500])
+    """
+    scale = _scaling(max_norm, total_norm)
+    for param in _with_gradients(parameters):
+        _change(param, scale, summed=False)
 
 
 @torch.compiler.disable
@@ -87,6 +105,21 @@ def clip_grad_value_(
     limit = float(clip_value)
     for param in _with_gradients(parameters):
         _change(param, lambda values: values.clamp_(-limit, limit), summed=True)
+
+
+def summed_rows(x: Tensor) -> CooGrad:
+    """A COO tensor's rows, each once, in at least float32 and in memory of their own."""
+    return _coalesced(CooGrad(x._indices(), x._values()), x.shape)
+
+
+def _scaling(max_norm: float, norm: Tensor) -> Callable[[Tensor], Tensor]:
+    factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
+
+    def scale(values: Tensor) -> Tensor:
+        # On the CPU, looking at the factor costs nothing.
+        return values if factor.is_cpu and factor == 1 else values.mul_(factor.to(values.device))
+
+    return scale
 
 
 def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -146,9 +179,6 @@ def _change(param: Tensor, in_place: Callable[[Tensor], Tensor], *, summed: bool
     elif grad.layout != torch.sparse_coo:
         in_place(grad.values())
     else:
-        rows = CooGrad(grad._indices(), grad._values())
-        indices, values = (
-            _coalesced(rows, grad.shape) if summed else (rows.indices, rows.values.clone())
-        )
+        indices, values = summed_rows(grad) if summed else (grad._indices(), grad._values().clone())
         values = in_place(values).to(grad.dtype)
         param.grad = CooGrad(indices, values).to_coo(grad.shape, summed or grad.is_coalesced())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
 
-from jaxsparse._interop import count_rows
+from jaxsparse._interop import Slot, count_rows
 
 from ._checks import ID_DTYPES, check_storage, readable
 
@@ -66,6 +66,11 @@ def check_together(grads: Sequence[tuple[CooGrad, torch.Size]]) -> None:
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def state_dtype(slot: Slot, wide: torch.dtype) -> torch.dtype:
+    """A slot that names its type is a count."""
+    return wide if slot.dtype is None else torch.int32
 
 
 def weights_of(param: Tensor) -> Tensor:

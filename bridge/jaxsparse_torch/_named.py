@@ -21,7 +21,7 @@ from ._checks import (
     is_ordinary,
     is_wrapper,
 )
-from ._gradients import CooGrad, arithmetic_dtype, gradient_of, weights_of
+from ._gradients import CooGrad, arithmetic_dtype, gradient_of, state_dtype, weights_of
 from ._stepping import TensorJob
 
 _RANGES = ("lr", "lr_decay", "eps", "weight_decay", "initial_accumulator_value", "momentum")
@@ -199,7 +199,7 @@ class NamedOptimizer(Optimizer):
         self, group: Group, slots: Sequence[Slot], weights: Tensor, old: State, number: int
     ) -> State:
         """A copy of the state, with what it lacks made, and what the user has replaced checked."""
-        state, dtype = dict(old), arithmetic_dtype(weights.dtype)
+        state, wide = dict(old), arithmetic_dtype(weights.dtype)
         count, whole, device = state.get("step"), weights.shape, weights.device
         if count is None:
             if (count := self._first_count(group, weights)) is not None:
@@ -208,7 +208,7 @@ class NamedOptimizer(Optimizer):
             state["step"] = count.clone()  # It could not be advanced once the rows had moved.
         for slot in slots:
             key, shape = slot.name, whole if slot.per == "entry" else slot.shape_for(whole)
-            table = state.get(key)
+            table, dtype = state.get(key), state_dtype(slot, wide)
             if table is None:
                 start: Any = slot.init
                 value = complex(start, start) if weights.is_complex() else start

@@ -14,7 +14,7 @@ from jaxsparse._interop import Rule, Step, count_rows
 from . import _portable, _runtime
 from ._checks import FLOATS, ID_DTYPES, TRAINABLE, check_tensor, check_writable, is_ordinary
 from ._convert import array, jax_dtype
-from ._gradients import CooGrad, arithmetic_dtype
+from ._gradients import CooGrad, arithmetic_dtype, state_dtype
 
 Seed = tuple[int, int] | None
 
@@ -46,16 +46,16 @@ def make_job(
     """The only way by which a step's tensors reach the kernels, so each is checked here."""
     ids, values = grad
     dtype = weights.dtype
-    wide = (arithmetic_dtype(dtype),)
+    wide = arithmetic_dtype(dtype)
     suits_kernel = (
         is_ordinary(weights, FLOATS)
         and is_ordinary(ids, ID_DTYPES)
-        and (is_ordinary(values, (dtype, *wide)) or not step.rule.reads_grad)
+        and (is_ordinary(values, (dtype, wide)) or not step.rule.reads_grad)
     )
-    for table in state:
-        suits_kernel = suits_kernel and is_ordinary(table, wide)
+    dtypes = [(state_dtype(slot, wide),) for slot in step.rule.slots]
+    suits_kernel = suits_kernel and all(map(is_ordinary, state, dtypes))
     if not suits_kernel:
-        (ids, values), weights, state = _checked(grad, weights, state)
+        (ids, values), weights, state = _checked(grad, weights, state, dtypes)
         suits_kernel = weights.is_cpu and all(map(Tensor.is_contiguous, (weights, *state)))
         if suits_kernel:
             ids, values = ids.contiguous(), values.contiguous() if step.rule.reads_grad else values
@@ -76,13 +76,13 @@ def make_job(
 
 
 def _checked(
-    grad: CooGrad, weights: Tensor, state: Sequence[Tensor]
+    grad: CooGrad, weights: Tensor, state: Sequence[Tensor], dtypes: list[tuple[torch.dtype]]
 ) -> tuple[CooGrad, Tensor, Sequence[Tensor]]:
     """Complex numbers become pairs of real ones, as in torch."""
     check_tensor(weights, "A parameter", TRAINABLE)
     wide = arithmetic_dtype(weights.dtype)
-    for table in state:
-        check_tensor(table, "A parameter's state", (wide,))
+    for table, allowed in zip(state, dtypes, strict=True):
+        check_tensor(table, "A parameter's state", allowed)
     ids, values = grad.readable()
     if not ids.device == values.device == weights.device:
         raise ValueError(

@@ -66,7 +66,7 @@ AMSGRAD = Rule(_amsgrad, (*MOMENTS, Slot("peak")), _CORRECTED)
 _NESTEROV = Rule(
     functools.partial(_adam, nesterov=True), MOMENTS, _CORRECTED, kernel="nesterov_adam"
 )
-_PER_ROW = Rule(_per_row_adam, _COUNTED, _HYPER, kernel="per_row_adam")
+PER_ROW_ADAM = Rule(_per_row_adam, _COUNTED, _HYPER, kernel="per_row_adam")
 _PER_ROW_NESTEROV = Rule(
     functools.partial(_per_row_adam, nesterov=True),
     _COUNTED,
@@ -189,7 +189,7 @@ def _preconditioner(
     first, second = EmaWeights.of(b1, "b1"), EmaWeights.of(b2, "b2")
     hyper = {"b1": first, "b2": second, "eps": eps, "eps_root": eps_root}
     if per_row_count:
-        rule = _PER_ROW_NESTEROV if nesterov else _PER_ROW
+        rule = _PER_ROW_NESTEROV if nesterov else PER_ROW_ADAM
         return precondition(rule, PerRowAdamState, hyper, dtypes={"mu": mu_dtype})
 
     def corrected(count: Array) -> Hyper:

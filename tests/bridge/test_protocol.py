@@ -54,13 +54,18 @@ def test_every_public_name_has_an_example_that_runs(name):
         "SGD",
         "clip_grad_norm_",
         "clip_grad_value_",
+        "clip_grads_with_norm_",
         "get_total_norm",
     ],
 )
 def test_signatures_are_those_of_torch(name):
     def arguments(f):
         listed = inspect.signature(f).parameters.values()
-        return [(p.name, p.kind, p.default) for p in listed if p.name != "stochastic_rounding"]
+        return [
+            (p.name, p.kind, p.default)
+            for p in listed
+            if p.name not in ("stochastic_rounding", "per_row_count")
+        ]
 
     theirs = getattr(torch.optim, name, None) or getattr(nn.utils, name)
     assert arguments(getattr(ours, name)) == arguments(theirs)
