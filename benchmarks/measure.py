@@ -44,7 +44,7 @@ def race(contenders: Mapping[str, Contender], peer: str, rounds: int) -> dict[st
     # A first pass faults the pages in.
     passes = {name: sum(_time(own, i) for i in range(BATCHES)) for name, own in quick.items()}
     # A block of a few milliseconds would time a processor that is still waking from the pause.
-    warm_up = int(_SHORTEST_BLOCK_S / passes[peer]) * BATCHES
+    warm_up = int(_SHORTEST_BLOCK_S / passes.get(peer, max(passes.values()))) * BATCHES
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for block in range(rounds):
         for name, contender in contenders.items():

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 import jaxsparse
 
-from . import floor, jax_steps, models, pooled_steps, torch_steps
+from . import floor, frameworks, jax_steps, models, pooled_steps, torch_steps
 from .measure import Contender, race
 from .workloads import (
     BATCH_SWEEP,
@@ -135,6 +135,11 @@ def training(rounds: int) -> Iterator[Result]:
     yield "whole step", "text classifier", _race(contenders, rounds)
 
 
+def in_frameworks(rounds: int) -> Iterator[Result]:
+    for name, build in ("Keras fit", frameworks.keras_fit), ("nnx step", frameworks.nnx_step):
+        yield "frameworks", name, _race({"own": build(False), "jaxsparse": build(True)}, rounds)
+
+
 def exact(rounds: int) -> Iterator[Result]:
     batches = RECSYS.batches()
     contenders = {"torch": torch_steps.stock("adam", RECSYS, batches)}
@@ -157,6 +162,7 @@ SUITES: dict[str, Callable[[int], Iterator[Result]]] = {
         optimizers,
         sweeps,
         training,
+        in_frameworks,
         exact,
         scaling,
     )

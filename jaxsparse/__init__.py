@@ -1,9 +1,13 @@
 """Sparse optimizers for JAX: steps whose cost follows the batch, not the table."""
 
+import importlib
+import typing
+
 from ._autodiff import embedding_bag, grad, rows_read, value_and_grad
 from ._backend import cpu_backend
 from ._check import check_step
 from ._optim import (
+    MultiSteps,
     adagrad,
     adam,
     adamw,
@@ -29,6 +33,7 @@ from ._rows import SparseRows, is_sparse, pmean, psum, sparse_mask
 __version__ = "0.2.0"
 
 __all__ = [
+    "MultiSteps",
     "SparseRows",
     "adagrad",
     "adam",
@@ -60,3 +65,15 @@ __all__ = [
     "sparse_mask",
     "value_and_grad",
 ]
+
+# Each adapter imports its framework, so it waits until it is used.
+if typing.TYPE_CHECKING:
+    from . import equinox as equinox
+    from . import keras as keras
+    from . import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("equinox", "keras", "nnx"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from .._types import Tree, TreeDef
 from . import compiled, traced
 from .compiled import Buffer
+from .filtered import unfiltered
 from .problems import Argument, Table
 
 
@@ -36,7 +37,7 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
     work. XLA's choices depend on shapes and devices, so check with the real ones.
 
     Args:
-        step: A function made by `jax.jit` or `flax.nnx.jit`.
+        step: A function made by `jax.jit`, `flax.nnx.jit` or `equinox.filter_jit`.
         *args: Its arguments. Arrays may be `jax.ShapeDtypeStruct`s, and none is donated.
         **kwargs: Its keyword arguments.
 
@@ -51,6 +52,8 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
     >>> jaxsparse.check_step(jax.jit(step), table, ids).problems[0][:47]
     'table is not donated, so every step copies it. '
     """
+    if hasattr(step, "donate_rest"):
+        step, args, kwargs = unfiltered(step, args, kwargs)
     if not hasattr(step, "trace"):
         raise TypeError(
             f"step is a {type(step).__name__} that jax.jit did not make, and only a jitted step can "

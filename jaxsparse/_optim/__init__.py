@@ -7,12 +7,14 @@ from .clipping import clip_by_global_norm, global_norm
 from .exact_adamw import catch_up, exact_adamw
 from .ftrl import ftrl
 from .lift import chain, lift
+from .multi_steps import MultiSteps
 from .partial_rowwise_adam import partial_rowwise_adam
 from .rowwise_adagrad import rowwise_adagrad
 from .scaling import add_decayed_weights, scale_by_learning_rate
 from .sgd import sgd
 
 __all__ = [
+    "MultiSteps",
     "adagrad",
     "adam",
     "adamw",

@@ -73,13 +73,13 @@ def chain(*txs: optax.GradientTransformation) -> SparseTransformation:
     final = [tx.must_be_last if isinstance(tx, SparseTransformation) else None for tx in txs]
     for name in final[:-1]:
         object_to_follower(name)
-    members = (_lift_if_needed(tx, is_last=i == len(txs) - 1) for i, tx in enumerate(txs))
+    members = (lift_if_needed(tx, is_last=i == len(txs) - 1) for i, tx in enumerate(txs))
     chained = SparseTransformation(*optax.chain(*members))
     chained.must_be_last = final[-1] if final else None
     return chained
 
 
-def _lift_if_needed(tx: optax.GradientTransformation, is_last: bool) -> SparseTransformation:
+def lift_if_needed(tx: optax.GradientTransformation, is_last: bool = True) -> SparseTransformation:
     lifted = lift(tx)
     if lifted is tx:
         return lifted

@@ -42,6 +42,10 @@ class SparseRows(metaclass=_Advising):
     and hold zeros. A listed row counts as touched even if its values are zero. It is a pytree, but
     its indices refuse arithmetic, so code that takes them for gradients raises.
 
+    `-x`, `c * x`, `x / c`, `x + y`, `x - y`, `x * y` and `x * dense` are sparse. `dense + x`, `dense - x`
+    and `x @ dense` are dense, and a sum has the dense operand's dtype. `x + c`, `x + dense` and `x / y`
+    raise, and say what to write instead.
+
     Args:
         indices: Integers, `[nnz]`, or `[nnz, k]` for k leading sparse dimensions. One outside the
             table (use -1) is padding, whatever its values hold. In a list or a NumPy array, one

@@ -1,0 +1,71 @@
+"""equinox's filtered gradients, in which a table that is only looked up has a `SparseRows`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+from jax import Array
+
+from . import _autodiff, _optim
+from ._types import Mask, Params, Tree, Updates
+
+__all__ = ["apply_updates", "filter_grad", "filter_value_and_grad"]
+
+
+def filter_value_and_grad(
+    fun: Callable[..., Any] | None = None, *, has_aux: bool = False, sparse: Mask = None
+) -> Callable[..., Any]:
+    """`eqx.filter_value_and_grad`, with the sparse gradients of `jaxsparse.value_and_grad`.
+
+    Args:
+        fun: The loss, which is differentiated with respect to the float arrays in its first argument.
+            Without it, this returns a decorator.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+        sparse: As in `jaxsparse.value_and_grad`, for a tree like the model.
+
+    >>> model = eqx.nn.Embedding(weight=jnp.ones((1000, 4)))
+    >>> _, grads = jaxsparse.equinox.filter_value_and_grad(lambda m: m(jnp.array(7)).sum())(model)
+    >>> grads.weight
+    SparseRows(shape=(1000, 4), slots=1, dtype=float32)
+    """
+    return _filtered(_autodiff.value_and_grad, fun, has_aux=has_aux, sparse=sparse)
+
+
+def filter_grad(
+    fun: Callable[..., Any] | None = None, *, has_aux: bool = False, sparse: Mask = None
+) -> Callable[..., Any]:
+    """`eqx.filter_grad`, with the arguments of `filter_value_and_grad`.
+
+    >>> jaxsparse.equinox.filter_grad(lambda m: m[0][jnp.array([1])].sum())([jnp.ones(9), "name"])
+    [SparseRows(shape=(9,), slots=1, dtype=float32), None]
+    """
+    return _filtered(_autodiff.grad, fun, has_aux=has_aux, sparse=sparse)
+
+
+def apply_updates(model: Params, updates: Updates, *, key: Array | None = None) -> Params:
+    """`eqx.apply_updates`, for updates that hold `SparseRows`. `key` is `jaxsparse.apply_updates`'s.
+
+    >>> updates = [jaxsparse.SparseRows([1], [2.0], (2,)), None]
+    >>> jaxsparse.equinox.apply_updates([jnp.ones(2), "name"], updates)
+    [Array([1., 3.], dtype=float32), 'name']
+    """
+    return _optim.apply_updates(model, updates, key=key)
+
+
+def _filtered(
+    transform: Callable[..., Callable[..., Tree]], fun: Callable[..., Any] | None, **options: Tree
+) -> Callable[..., Any]:
+    if fun is None:
+        return functools.partial(_filtered, transform, **options)
+
+    def loss(arrays: Params, rest: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
+        return fun(eqx.combine(arrays, rest), *args, **kwargs)
+
+    differentiate = transform(loss, **options)
+
+    @functools.wraps(fun)
+    def differentiated(model: Params, /, *args: Tree, **kwargs: Tree) -> Tree:
+        return differentiate(*eqx.partition(model, eqx.is_inexact_array), *args, **kwargs)
+
+    return differentiated

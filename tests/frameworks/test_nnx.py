@@ -1,0 +1,121 @@
+"""Against nnx's own training with Adagrad, whose lazy and dense steps agree."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxsparse
+from tests.helpers import assert_close
+
+IDS = jnp.array([[3, 3], [7, 1], [0, 7]])
+
+
+class Model(nnx.Module):
+    def __init__(self, rows=10):
+        rngs = nnx.Rngs(0)
+        self.table = self.twin = nnx.Embed(rows, 4, rngs=rngs)
+        self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
+        self.head = nnx.Linear(4, 1, rngs=rngs)
+
+    def __call__(self, ids, rngs=None):
+        return self.head(
+            self.dropout(self.norm(self.table(ids[:, 0]) * self.twin(ids[:, 1])), rngs=rngs)
+        )
+
+
+def loss(model, ids, rngs=None):
+    return jnp.sin(model(ids, rngs)).sum()
+
+
+def numbers(tree):
+    def raw(x):
+        return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+    return [raw(x) for x in jax.tree.leaves(tree, is_leaf=jaxsparse.is_sparse)]
+
+
+def make_step(module):
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, rngs, ids):
+        value, grads = module.value_and_grad(loss)(model, ids, rngs=rngs)
+        optimizer.update(model, grads)
+        return value
+
+    return step
+
+
+@pytest.mark.parametrize("rngs_are_passed", [False, True])
+def test_training_matches_with_batch_statistics_and_random_streams(rngs_are_passed):
+    results = []
+    for module, tx in (jaxsparse.nnx, jaxsparse.adagrad(0.1)), (nnx, optax.adagrad(0.1)):
+        model, rngs, step = Model(), nnx.Rngs(1) if rngs_are_passed else None, make_step(module)
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        values = [step(model, optimizer, rngs, (IDS + i) % 10) for i in range(4)]
+        results.append(numbers((values, nnx.state((model, optimizer, rngs)))))
+        assert model.norm.mean[...].any()
+    assert_close(*results, atol=1e-5)
+
+
+def test_the_step_costs_the_batch():
+    model = Model(100_000)
+    optimizer = nnx.Optimizer(model, jaxsparse.adam(0.1), wrt=nnx.Param)
+    assert (
+        jaxsparse.check_step(make_step(jaxsparse.nnx), model, optimizer, None, IDS).problems == []
+    )
+    assert jaxsparse.check_step(make_step(nnx), model, optimizer, None, IDS).problems
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"argnums": (0, 1)},
+        {"argnums": (2, nnx.DiffState(0, nnx.PathContains("embedding")))},
+        {"argnums": 3},
+    ],
+)
+def test_arguments_and_results_are_those_of_nnx(options):
+    def several(model, scale, others, variable, name):
+        setattr(model, name, nnx.Intermediate(model.table(IDS)))
+        value = scale * loss(model, IDS) * variable[...] + others["layer"](jnp.ones(2)).sum()
+        return value, {"twice": 2 * value}
+
+    results = []
+    for module in jaxsparse.nnx, nnx:
+        model, others = Model(), {"layer": nnx.Linear(2, 1, rngs=nnx.Rngs(0))}
+        decorate = module.grad(has_aux=True, **options)
+        result = decorate(several)(model, 2.0, others, nnx.Param(jnp.array(3.0)), name="rows")
+        results.append((result, nnx.state(model)))
+    ours, theirs = (jax.tree.structure(x, is_leaf=jaxsparse.is_sparse) for x in results)
+    assert ours == theirs
+    assert_close(*map(numbers, results), atol=1e-4)
+
+
+def test_without_graph_updates_the_gradient_is_a_module():
+    model = nnx.Embed(10, 2, rngs=nnx.Rngs(0))
+    ours, theirs = (
+        m.grad(lambda m: m(IDS).sum(), graph=False)(model) for m in (jaxsparse.nnx, nnx)
+    )
+    assert type(ours) is type(theirs) is nnx.Embed
+    assert_close(numbers(ours), numbers(theirs))
+
+
+def test_sparse_chooses_and_guarantees():
+    grads = jaxsparse.nnx.grad(loss, sparse=False)(Model(), IDS)
+    assert not any(map(jaxsparse.is_sparse, numbers(grads)))
+    with pytest.raises(ValueError, match="used whole"):
+        jaxsparse.nnx.grad(lambda m: m.attend(m(IDS)).sum(), sparse=True)(Model().table)
+
+
+def test_mistakes_say_what_to_do():
+    with pytest.raises(TypeError, match="allow_int=True is not supported"):
+        jaxsparse.nnx.grad(loss, allow_int=True)
+    with pytest.raises(ValueError, match="bound method"):
+        jaxsparse.nnx.grad(Model().__call__)
+    with pytest.raises(TypeError, match="by position"):
+        jaxsparse.nnx.grad(loss)(model=Model(), ids=np.array(IDS))
+    with pytest.raises(TypeError, match="must return a pair"):
+        jaxsparse.nnx.grad(loss, has_aux=True)(Model(), IDS)
