@@ -1,0 +1,157 @@
+"""Trains a two-tower recommender in flax nnx, which knows a user by the items in their history."""
+
+import argparse
+import functools
+import itertools
+import pathlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+from scipy.sparse import csr_array
+from tqdm import tqdm
+
+import interactions
+import jaxsparse
+from interactions import Interactions
+from tables import DataError
+
+WIDTH, BATCH, HISTORY, LEARNING_RATE = 64, 512, 32, 0.02
+TOP, TESTED_USERS, TESTED_HISTORY = 20, 5_000, 256
+
+
+class Batch(NamedTuple):
+    history: np.ndarray  # [users, ids], padded with -1
+    items: np.ndarray
+    log_share: np.ndarray  # Each item's share of all uses.
+
+
+class TwoTowers(nnx.Module):
+    def __init__(self, items: int, rngs: nnx.Rngs) -> None:
+        self.history = nnx.Param(0.1 * rngs.normal((items, WIDTH)))
+        self.mix = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
+        self.items = nnx.Embed(items, WIDTH, rngs=rngs)
+
+    def user(self, history: Array | np.ndarray) -> Array:
+        pooled = jaxsparse.embedding_bag(self.history[...], history, combiner="mean")
+        return pooled + self.mix(jnp.tanh(pooled))
+
+
+def loss(model: TwoTowers, batch: Batch) -> Array:
+    """The batch's other items are the negatives, corrected for how often each is drawn.
+
+    Yi et al., "Sampling-Bias-Corrected Neural Modeling for Large Corpus Item Recommendations", 2019.
+    """
+    scores = model.user(batch.history) @ model.items(jnp.asarray(batch.items)).T - batch.log_share
+    own = jnp.arange(len(scores))
+    repeated = (batch.items[:, None] == batch.items) & (own[:, None] != own)
+    return optax.softmax_cross_entropy_with_integer_labels(
+        jnp.where(repeated, -1e9, scores), own
+    ).mean()
+
+
+def histories(
+    used: csr_array, users: np.ndarray, size: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Up to `size` of each user's items, from a random place on."""
+    starts, counts = used.indptr[users, None], np.diff(used.indptr)[users, None]
+    places = (rng.integers(counts) + np.arange(size)) % counts
+    return np.where(np.arange(size) < counts, used.indices[starts + places], -1).astype(np.int32)
+
+
+def batches(used: csr_array) -> Iterator[Batch]:
+    rng, owners = np.random.default_rng(0), used.nonzero()[0]
+    log_share = np.log(np.maximum(used.sum(0), 1) / used.nnz).astype(np.float32)
+    while True:
+        picks = rng.integers(used.nnz, size=BATCH)
+        history, items = (
+            histories(used, owners[picks], HISTORY, rng),
+            used.indices[picks].astype(np.int32),
+        )
+        yield Batch(np.where(history == items[:, None], -1, history), items, log_share[items])
+
+
+def train(
+    data: Interactions, tx: optax.GradientTransformation, grad: Callable[..., Any], steps: int
+) -> tuple[TwoTowers, float]:
+    """The model, and the seconds a step."""
+    model = TwoTowers(data.train.shape[1], nnx.Rngs(0))
+    optimizer, seconds = nnx.Optimizer(model, tx, wrt=nnx.Param), []
+
+    @nnx.jit(donate_argnums=(0, 1))  # Donation lets the tables change in place.
+    def step(model: TwoTowers, optimizer: nnx.Optimizer, batch: Batch) -> Array:
+        value, grads = grad(loss)(model, batch)
+        optimizer.update(model, grads)
+        return value
+
+    with tqdm(itertools.islice(batches(data.train), steps), total=steps, unit="step") as bar:
+        for batch in bar:
+            start = time.perf_counter()
+            value, _ = jax.block_until_ready((step(model, optimizer, batch), model.history[...]))
+            seconds.append(time.perf_counter() - start)
+            bar.set_postfix_str(f"loss {value:.2f}", refresh=False)
+    return model, statistics.median(seconds)
+
+
+def recall(data: Interactions, score: Callable[[np.ndarray], Array | np.ndarray]) -> float:
+    """The share of a user's held-out items that are among the best `TOP` unused ones, on average."""
+    rng, shares = np.random.default_rng(0), []
+    tested = rng.permutation(data.train.shape[0])[:TESTED_USERS]
+    for users in np.split(tested, range(100, len(tested), 100)):
+        scores = score(histories(data.train, users, TESTED_HISTORY, rng))
+        scores = np.where(data.train[users].toarray(), -np.inf, scores)
+        best = np.argpartition(-scores, min(TOP, scores.shape[1]) - 1)[:, :TOP]
+        wanted = data.test[users].toarray()
+        shares += list(np.take_along_axis(wanted, best, 1).sum(1) / wanted.sum(1))
+    return statistics.fmean(shares)
+
+
+@nnx.jit
+def all_scores(model: TwoTowers, history: np.ndarray) -> Array:
+    return model.items.attend(model.user(history))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--data",
+        type=pathlib.Path,
+        help="a CSV or TSV of user and item ids (default: which of Python's functions use which methods)",
+    )
+    parser.add_argument("--user-column", help="the name of the column of users")
+    parser.add_argument("--item-column", help="the name of the column of items")
+    parser.add_argument("--epochs", type=int, default=10, help="default: %(default)s")
+    args = parser.parse_args()
+    if args.epochs < 1:
+        parser.error("--epochs must be at least 1")
+    try:
+        data = interactions.load(args.data, args.user_column, args.item_column)
+    except DataError as error:
+        raise SystemExit(f"error: {error}") from None
+    (users, items), uses = data.train.shape, data.train.nnz
+    print(
+        f"{users} users, {items} items, {uses} training and {data.test.nnz} held-out interactions"
+    )
+
+    steps = args.epochs * -(-uses // BATCH)
+    rate = optax.linear_schedule(LEARNING_RATE, 0, steps)
+    model, lazy = train(data, jaxsparse.adam(rate), jaxsparse.nnx.value_and_grad, steps)
+    _, dense = train(data, optax.adam(rate), nnx.value_and_grad, 20)
+    ours, popularity = recall(data, functools.partial(all_scores, model)), data.train.sum(0)
+    print(
+        f"held-out Recall@{TOP}: {ours:.3f}; most popular: {recall(data, lambda _: popularity):.3f}"
+    )
+    print(
+        f"a step: {lazy * 1e3:.2f} ms; with dense optax.adam: {dense * 1e3:.2f} ms ({dense / lazy:.1f}x)"
+    )
+
+
+if __name__ == "__main__":
+    main()
