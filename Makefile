@@ -17,23 +17,33 @@ SHARDED = $(shell grep -rl --include="test_*.py" mark.four_devices tests)
 # pytest exits with 5 if ARGS selects none of a command's tests.
 OR_NO_TESTS = $(if $(ARGS),|| [ $$? = 5 ])
 
-.PHONY: demo test coverage bench lint gpu-compile gpu-check gpu-check-packages
+.PHONY: demo recommender test test-frameworks docs coverage bench lint gpu-compile gpu-check gpu-check-packages
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python examples/text_classifier.py $(ARGS)
+
+recommender: $(VENV)/.flax
+	$(VENV)/bin/python examples/recommender.py $(ARGS)
 
 # JAX can be given virtual devices only before it starts, so sharding has a command of its own.
 test: $(VENV)/.test
 	$(PYTEST) -m "not four_devices" $(ARGS) $(OR_NO_TESTS)
 	JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu $(PYTEST) -m four_devices $(or $(ARGS),$(SHARDED)) $(OR_NO_TESTS)
 
-coverage: $(VENV)/.test
+test-frameworks: $(VENV)/.frameworks
+	$(PYTEST) tests/frameworks $(ARGS)
+
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/mkdocs build
+	@echo "Open build/site/index.html."
+
+coverage: $(VENV)/.frameworks
 	$(VENV)/bin/coverage erase
-	$(MAKE) test RUNNER="-m coverage run"
+	$(MAKE) test test-frameworks RUNNER="-m coverage run"
 	$(VENV)/bin/coverage combine --quiet
 	$(VENV)/bin/coverage report --precision 2 --show-missing --skip-covered
 
-bench: $(VENV)/.test $(VENV)/.fbgemm
+bench: $(VENV)/.frameworks $(VENV)/.fbgemm
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.test
@@ -71,6 +81,18 @@ $(VENV)/.package: pyproject.toml CMakeLists.txt $(KERNELS) | $(VENV)/bin/python
 
 $(VENV)/.test: requirements-dev.txt | $(VENV)/.package
 	$(PIP) --requirement requirements-dev.txt torch==2.13.0 $(CUDA) $(PACKAGES)
+	@touch $@
+
+$(VENV)/.frameworks: requirements-frameworks.txt | $(VENV)/.test
+	$(PIP) --requirement $< torch==2.13.0 $(PACKAGES)
+	@touch $@
+
+$(VENV)/.flax: | $(VENV)/.package
+	$(PIP) flax $(PACKAGES)
+	@touch $@
+
+$(VENV)/.docs: requirements-docs.txt | $(VENV)/bin/python
+	$(PIP) --requirement $<
 	@touch $@
 
 # The benchmark's rival has wheels for few platforms. Its requirements could replace our torch.

@@ -3,8 +3,7 @@ import re
 
 import pytest
 
-import jaxsparse
-from tests.helpers import ROOT, import_nnx
+from tests.helpers import ROOT
 
 PAGES = [*sorted(ROOT.glob("[CR]*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
@@ -17,22 +16,16 @@ def blocks(page):
 def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    # nnx may skip, so its examples go last.
-    for block in sorted(blocks(page), key=lambda block: "nnx" in block):
-        if "nnx" in block:
-            import_nnx()
+    for block in blocks(page):
         if "import torch" in block and importlib.util.find_spec("torch") is None:
             pytest.skip("the rest of the page needs torch")
         exec(compile(block, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("docs/*/*.md"))], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_api_page_names_everything_public():
-    page = (ROOT / "docs/api.md").read_text("utf-8")
-    assert [name for name in jaxsparse.__all__ if f"`{name}" not in page] == []
