@@ -41,7 +41,7 @@ endif()
 set_target_properties(kernels PROPERTIES
   PREFIX "" OUTPUT_NAME libjaxsparse SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
 if(JAXSPARSE_SANITIZE)
-  target_compile_options(kernels PRIVATE -O1 -g -fsanitize=address,undefined,float-cast-overflow
+  target_compile_options(kernels PRIVATE -O1 -g1 -fsanitize=address,undefined,float-cast-overflow
     -fno-sanitize-recover=all)
   target_link_options(kernels PRIVATE -fsanitize=address,undefined)
 endif()

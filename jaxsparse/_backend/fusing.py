@@ -26,9 +26,8 @@ from . import sharded
 from .job import Job, Result
 from .mesh import mesh_of
 
-LARGE_BYTES = (
-    8 << 20
-)  # Below this the second call costs too little to repay tracing the step twice.
+# Below this the second call costs too little to repay tracing the step twice.
+LARGE_BYTES = 4 << 20
 
 
 class Offer(NamedTuple):

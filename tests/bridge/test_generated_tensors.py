@@ -1,6 +1,6 @@
 """Tensors of generated dtypes, layouts, strides, offsets and classes match torch, or are refused.
 
-JAXSPARSE_TEST_EXAMPLES sets how many are tried. Each is a function of its number alone.
+Each is a function of its number alone.
 """
 
 import math
@@ -16,7 +16,7 @@ import jaxsparse
 import jaxsparse_torch as ours
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::UserWarning")]
-EXAMPLES = int(os.environ.get("JAXSPARSE_TEST_EXAMPLES", 300))
+EXAMPLES = 30 * int(os.environ.get("JAXSPARSE_EXAMPLES", 10))
 REFUSALS = TypeError, ValueError, RuntimeError
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 ODD_DTYPES = torch.complex64, torch.float8_e5m2, torch.float8_e4m3fn, torch.int8, torch.int32
