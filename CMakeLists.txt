@@ -37,6 +37,8 @@ target_compile_options(kernels PRIVATE
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   # Clang's `flatten` inlines one level only, and what it leaves out gets no wide instructions.
   target_compile_options(kernels PRIVATE "SHELL:-mllvm -inline-threshold=100000")
+  # It would also unroll a loop over lanes before vectorizing it, and so leave it scalar.
+  target_compile_options(kernels PRIVATE -fno-unroll-loops)
 endif()
 set_target_properties(kernels PROPERTIES
   PREFIX "" OUTPUT_NAME libjaxsparse SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)

@@ -30,7 +30,9 @@ def passes(layer, ids, offsets=None, weights=None):
         None if weights is None else weights.to(layer.weight.dtype, copy=True).requires_grad_()
     )
     pooled = layer(ids, offsets, weights)
-    (pooled * torch.arange(pooled.numel()).view_as(pooled).cos().to(pooled.dtype)).sum().backward()
+    # Eighths add up exactly, where thousands of one rounded number would drift in float32.
+    slopes = (8 * torch.arange(pooled.numel()).cos()).round() / 8
+    (pooled * slopes.view_as(pooled).to(pooled.dtype)).sum().backward()
     results = [pooled.detach(), layer.weight.grad.to_dense()]
     return results if weights is None else [*results, weights.grad]
 

@@ -45,7 +45,7 @@ void ForEach(int64_t size, const F& f, const Wanted... wanted) {
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) {
     (wanted.AskForVector(i), ...);
-#pragma omp simd
+#pragma omp simd simdlen(kLanes)
     for (int64_t lane = 0; lane < kLanes; ++lane) f(i + lane);
   }
   (wanted.AskForEnd(size), ...);
@@ -62,7 +62,7 @@ T SumOf(int64_t size, const F& f) {
   T lanes[kLanes] = {};
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) {
-#pragma omp simd
+#pragma omp simd simdlen(kLanes)
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += f(i + lane);
   }
   T quarter[kLanes / 4];
