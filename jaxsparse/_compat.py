@@ -1,7 +1,7 @@
 """The corners of JAX's interface that are likeliest to move between releases."""
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
 from ._types import Tree
 
@@ -37,6 +37,18 @@ def is_ref(x: jax.Array) -> bool:
 def varying_axes(x: jax.typing.ArrayLike) -> frozenset[str]:
     """Inside shard_map, the mesh axes along which `x` is typed as differing between devices."""
     return jax.typeof(x).mat.varying
+
+
+def holder_of_jaxprs(name: str) -> Primitive:
+    """A primitive with several results, whose own lowering rule runs the jaxprs that it holds.
+
+    From JAX 0.12 some operations are expanded in a pass before lowering, and whatever holds one has
+    to take part in that pass, unless it says otherwise. `mlir.lower_fun` expands them as well.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
+    return primitive
 
 
 def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:

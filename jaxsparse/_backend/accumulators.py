@@ -87,14 +87,9 @@ def _accumulate(
         return xla.scatter(scaled.reshape(table.shape), entries, increments, add=True)
     factor, scalar = np.asarray(decay)[()], jax.ShapeDtypeStruct((), table.dtype)
     combiner = jax.make_jaxpr(lambda old, increment: increment + factor * old)(scalar, scalar)
-    written = lax.scatter_p.bind(
-        matrix,
-        rows[:, None],
-        increments,
-        update_jaxpr=_jaxprs.opened(combiner),
-        update_consts=(),
-        dimension_numbers=lax.ScatterDimensionNumbers(tuple(range(1, matrix.ndim)), (0,), (0,)),
-        mode=lax.GatherScatterMode.FILL_OR_DROP,
-        **options,
-    )
-    return written.reshape(table.shape)
+    # No public function takes a combiner, and the primitive's parameters change between releases.
+    numbers = lax.ScatterDimensionNumbers(tuple(range(1, matrix.ndim)), (0,), (0,))
+    operands = matrix, rows[:, None], increments
+    plain = jax.make_jaxpr(lambda *x: lax.scatter(*x, numbers, mode="drop", **options))(*operands)
+    params = plain.eqns[-1].params | {"update_jaxpr": _jaxprs.opened(combiner), "update_consts": ()}
+    return lax.scatter_p.bind(*operands, **params).reshape(table.shape)

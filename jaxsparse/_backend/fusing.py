@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import JaxprEqn, Primitive, get_opaque_trace_state
+from jax.extend.core import JaxprEqn, get_opaque_trace_state
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from .. import _jaxprs
-from .._compat import is_traced
+from .._compat import holder_of_jaxprs, is_traced
 from .._jaxprs import Program
 from .._types import Tree
 from . import sharded
@@ -89,7 +89,8 @@ def _run(*leaves: Array, jaxpr: Program, fused: _Hidden | None) -> list[Array]:
     return _jaxprs.interpret(jaxpr, leaves)
 
 
-def _drop_dead_code(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn: JaxprEqn = rest[-1]  # JAX 0.12 first says which refs are live, and a step has none.
     if not any(used):
         return [False] * len(eqn.invars), None
     jaxpr, wanted = eqn.params["jaxpr"], used
@@ -119,8 +120,7 @@ def _batch(_: object, leaves: Sequence[Array], axes: Sequence[int | None], **par
     return results, [0] * len(results)
 
 
-_step_or_fuse = Primitive("jaxsparse_step_or_fuse")
-_step_or_fuse.multiple_results = True
+_step_or_fuse = holder_of_jaxprs("jaxsparse_step_or_fuse")
 _step_or_fuse.def_impl(_run)
 _step_or_fuse.def_abstract_eval(lambda *_, jaxpr, fused: [x.aval for x in jaxpr.outvars])
 mlir.register_lowering(_step_or_fuse, mlir.lower_fun(_run))

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import mlir
 
+from .._compat import holder_of_jaxprs
 from .._types import Tree, TreeDef
 
 Function = Callable[[Tree], Tree]
 
-_either = Primitive("jaxsparse_either")
-_either.multiple_results = True
+_either = holder_of_jaxprs("jaxsparse_either")
 _either.def_impl(lambda *leaves, jaxpr, **_: jaxpr_as_fun(jaxpr)(*leaves))
 _either.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
 
