@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jaxsparse
-from tests.helpers import compile_as_users_do, extra_bytes
+from tests.helpers import compile_as_users_do, extra_bytes, import_nnx
 
 pytestmark = [
     pytest.mark.usefixtures("default_emitters"),
@@ -287,7 +287,7 @@ def test_a_stack_of_tables_owns_its_row_wise_state():
 
 
 def test_a_step_made_by_nnx_jit_is_checked():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
     model = nnx.Embed(2000, 4, rngs=nnx.Rngs(0))
 
     @nnx.jit

@@ -7,6 +7,7 @@ that writes the parameter. Such state is found in the rule's jaxpr, so that rule
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -90,6 +91,7 @@ def _accumulate(
     # No public function takes a combiner, and the primitive's parameters change between releases.
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, matrix.ndim)), (0,), (0,))
     operands = matrix, rows[:, None], increments
-    plain = jax.make_jaxpr(lambda *x: lax.scatter(*x, numbers, mode="drop", **options))(*operands)
+    write = functools.partial(lax.scatter, dimension_numbers=numbers, mode="drop", **options)
+    plain = jax.make_jaxpr(write)(*operands)
     params = plain.eqns[-1].params | {"update_jaxpr": _jaxprs.opened(combiner), "update_consts": ()}
     return lax.scatter_p.bind(*operands, **params).reshape(table.shape)
