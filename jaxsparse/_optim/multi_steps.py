@@ -32,6 +32,7 @@ class MultiStepsState(NamedTuple):
     acc_grads: Tree
 
 
+@jax.tree_util.register_static  # As a tuple, it would be rebuilt from its two functions.
 class MultiSteps(SparseTransformation):
     """`optax.MultiSteps` for a fixed k: one lazy step on the rows of k micro-batches.
 
@@ -76,6 +77,9 @@ class MultiSteps(SparseTransformation):
         new = tuple.__new__(cls, checked)
         new.inner_opt, new.must_be_last = opt, checked.must_be_last
         return new
+
+    def __deepcopy__(self, _: object) -> "MultiSteps":
+        return self
 
     def has_updated(self, state: MultiStepsState) -> Array:
         """Whether the last update was a step."""

@@ -1,3 +1,5 @@
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,3 +81,9 @@ def test_a_gradient_that_does_not_fit_is_refused(slots, grad, message):
 def test_k_must_be_a_positive_number(k):
     with pytest.raises(ValueError, match="whole number of at least 1"):
         MultiSteps(jaxsparse.sgd(0.1), k, slots=1)
+
+
+def test_it_may_be_copied_and_passed_to_a_jitted_function():
+    tx = MultiSteps(jaxsparse.sgd(0.1), 2, slots=1)
+    state = jax.jit(lambda tx: tx.init(jnp.ones(3)))(copy.deepcopy(tx))
+    assert state.acc_ids.shape == (2, 1)
