@@ -88,7 +88,7 @@ def test_exact_adamw_matches_dense_adamw():
 
 
 def test_all_tables_share_one_sort_on_a_gpu_without_being_asked(monkeypatch):
-    monkeypatch.delenv("JAXSPARSE_CPU_BACKEND")
+    use_backend("xla", monkeypatch)
     tx, tables = jaxsparse.adam(0.1), [jnp.zeros(shape) for shape in SHAPES]
     traced = make_step(tx).trace(tables, tx.init(tables), *batch_and_gradients(0)[0])
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("stablehlo.sort") == 1
