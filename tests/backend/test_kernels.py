@@ -31,6 +31,18 @@ RULES = {
     "ftrl": jaxsparse.ftrl(0.1, l1=0.1),
     "exact": jaxsparse.exact_adamw(0.1, eps=1e-3, weight_decay=0.1),
 }
+# Where a rule's kernel has another name.
+KERNELS = {
+    "sgd": "identity",
+    "nesterov": "nesterov_momentum",
+    "nadamw": "nesterov_adam",
+    "per_row": "per_row_adam",
+    "per_row_nadam": "per_row_nesterov_adam",
+    "torch_adagrad": "adagrad_eps_outside",
+    "rowwise": "rowwise_adagrad",
+    "partial": "partial_rowwise_adam",
+    "exact": "exact_adamw",
+}
 
 
 def each_instruction_set():
@@ -95,6 +107,8 @@ def check_against_xla(name, size, row, pattern, dtype):
         ]
         operands = *step(table, RULES[name].init(table), *batches[0])[:2], *batches[1]
         results = [jax.block_until_ready(step(*operands)) for _ in each_instruction_set()]
+        # Without its kernel, XLA's rule would be compared with itself.
+        assert f'rules = "{KERNELS.get(name, name)}"' in step.lower(*operands).as_text()
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("JAXSPARSE_CPU_BACKEND", "xla")
             expected = program(name)(*operands)
