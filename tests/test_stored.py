@@ -82,6 +82,10 @@ def test_sparse_rows_open_and_step(release, name, form):
     if form == "pickle":
         value = unpickle(release, name)
     elif form == "flattened":
+        if jax.__version_info__ < (0, 10, 2):
+            pytest.skip(
+                "the leaves are JAX's own pickle, which a JAX older than its writer cannot read"
+            )
         value = unpickle(release, f"{name}.treedef").unflatten(unpickle(release, f"{name}.leaves"))
     else:
         arrays = restore(release, name, (built.indices, built.values))

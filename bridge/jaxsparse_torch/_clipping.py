@@ -179,6 +179,10 @@ def _change(param: Tensor, in_place: Callable[[Tensor], Tensor], *, summed: bool
     elif grad.layout != torch.sparse_coo:
         in_place(grad.values())
     else:
-        indices, values = summed_rows(grad) if summed else (grad._indices(), grad._values().clone())
+        indices, values = (
+            summed_rows(grad)
+            if summed
+            else (grad._indices(), grad._values().clone(memory_format=torch.contiguous_format))
+        )
         values = in_place(values).to(grad.dtype)
         param.grad = CooGrad(indices, values).to_coo(grad.shape, summed or grad.is_coalesced())
