@@ -2,9 +2,9 @@
 
 An update has a slot for each id. A large one leaves the cache between the two calls, and above 32 MB
 glibc maps it afresh in every step, which can double the step's time. On a mesh, any update has to be
-sent to every device. But `tx.update` has to return
-before anyone knows what becomes of the update. So it also offers the new parameters, and a primitive
-decides while JAX drops dead code: if they are all wanted and no update is, one pass writes them.
+sent to every device. But `tx.update` has to return before anyone knows what becomes of the update. So it
+also offers the new parameters, and a primitive decides while JAX drops dead code: if they are all wanted
+and no update is, one pass writes them.
 """
 
 import dataclasses

@@ -10,6 +10,7 @@ import optax
 from jax import Array, lax
 
 from .._backend import Entries, widen
+from .._masks import tree_for
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import is_bcoo, stored
 from .._types import Params, State, Tree, Updates
@@ -97,8 +98,7 @@ class _Accumulator(NamedTuple):
     mean: bool
 
     def init(self, params: Params) -> MultiStepsState:
-        is_function = callable(self.slots) and all(map(callable, jax.tree.leaves(self.slots)))
-        slots = self.slots(params) if is_function else self.slots
+        slots = tree_for(self.slots, params)
 
         def ids(_: Array, size: int | None) -> Array:
             return jnp.full((0,) if size is None else (self.k, size), -1, jnp.int32)
