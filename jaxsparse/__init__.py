@@ -29,10 +29,12 @@ from ._optim import (
     sgd,
 )
 from ._rows import SparseRows, is_sparse, pmean, psum, sparse_mask
+from ._tables import IdMap, encode_ids, freeze_rows, grow, reset_rows
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "IdMap",
     "MultiSteps",
     "SparseRows",
     "adagrad",
@@ -47,15 +49,19 @@ __all__ = [
     "clip_by_global_norm",
     "cpu_backend",
     "embedding_bag",
+    "encode_ids",
     "exact_adamw",
+    "freeze_rows",
     "ftrl",
     "global_norm",
     "grad",
+    "grow",
     "is_sparse",
     "lift",
     "partial_rowwise_adam",
     "pmean",
     "psum",
+    "reset_rows",
     "rows_read",
     "rowwise_adagrad",
     "scale_by_adam",

@@ -2,23 +2,40 @@
 
 from .entries import MAX_ROWS, Entries, along_rows
 from .fusing import Offer, step_and_offer
-from .job import Bags, Job, Result, RowDots
+from .hash_table import WIDTH, Find, HashTable, Insert
+from .job import Bags, Job, Overwrite, Result, RowDots
 from .kernels import cpu_backend
-from .mesh import full_like, mesh_of, replicated, shard_like, take, untyped, use_mesh_of
+from .mesh import (
+    appended,
+    full_like,
+    mesh_of,
+    replicated,
+    shard_like,
+    sharding_of,
+    take,
+    untyped,
+    use_mesh_of,
+    without_mesh,
+)
 from .pages import on_huge_pages
 from .precision import is_half, round_to, widen, widened
-from .protocol import dot_rows
+from .protocol import dot_rows, find, insert
 from .rule import IDENTITY, Rule, Slot, Step
-from .sharded import add_rows, coalesce, read_rows, step, sum_bags, write_rows
+from .sharded import add_rows, coalesce, overwrite, read_rows, step, sum_bags, write_rows
 from .xla import rows_of, segments_of
 
 __all__ = [
     "IDENTITY",
     "MAX_ROWS",
+    "WIDTH",
     "Bags",
     "Entries",
+    "Find",
+    "HashTable",
+    "Insert",
     "Job",
     "Offer",
+    "Overwrite",
     "Result",
     "RowDots",
     "Rule",
@@ -26,19 +43,24 @@ __all__ = [
     "Step",
     "add_rows",
     "along_rows",
+    "appended",
     "coalesce",
     "cpu_backend",
     "dot_rows",
+    "find",
     "full_like",
+    "insert",
     "is_half",
     "mesh_of",
     "on_huge_pages",
+    "overwrite",
     "read_rows",
     "replicated",
     "round_to",
     "rows_of",
     "segments_of",
     "shard_like",
+    "sharding_of",
     "step",
     "step_and_offer",
     "sum_bags",
@@ -47,5 +69,6 @@ __all__ = [
     "use_mesh_of",
     "widen",
     "widened",
+    "without_mesh",
     "write_rows",
 ]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .entries import Entries
+from .hash_table import Find, Insert
 from .precision import widen
 from .rule import Step, arithmetic_dtype
 
@@ -105,4 +106,17 @@ class RowDots:
     source: Array
 
 
-Task = Job | Bags | RowDots
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Overwrite:
+    """Replaces rows of a table of any dtype. An id that repeats gets one of its values, not their sum.
+
+    The axes of `table` before those of a row count as one. An id outside it writes nothing.
+    """
+
+    table: Array
+    ids: Array  # int32[n]
+    values: Array  # In the table's dtype: a row for each id, or one for all.
+
+
+Task = Job | Bags | RowDots | Overwrite | Find | Insert

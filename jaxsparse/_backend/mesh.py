@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -57,11 +57,21 @@ def mesh_of(*trees: Tree) -> AbstractMesh | None:
     return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
+def sharding_of(x: Array) -> NamedSharding:
+    """Of an array on a mesh. While it is traced, only its explicit axes show."""
+    return cast(NamedSharding, (jax.typeof(x) if is_traced(x) else x).sharding)
+
+
 def use_mesh_of(*trees: Tree) -> contextlib.AbstractContextManager[object]:
     """While tracing, makes the arrays' mesh the current one, so that new arrays are typed with it."""
     traced = [x for x in jax.tree.leaves(trees) if is_traced(x)]
     mesh = mesh_of(traced) if jax.sharding.get_abstract_mesh().empty else None
     return jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext()
+
+
+def without_mesh() -> contextlib.AbstractContextManager[object]:
+    """For tracing a function as if there were one device, whatever mesh is current."""
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
 
 
 def varying_alike(tree: Tree) -> Tree:
@@ -117,6 +127,29 @@ def full_like(
 def _full_like(table: Array, value: Array, shape: tuple[int, ...], dims: int) -> Array:
     with use_mesh_of(table):
         return shard_like(table, jnp.broadcast_to(value, shape), dims)
+
+
+def appended(table: Array, rows: Array, count: int) -> Array:
+    """The table with `count` more rows, to which `rows` broadcast. It is sharded as before."""
+    table, mesh = jnp.asarray(table), mesh_of(table)
+
+    def join(table: Array, rows: Array) -> Array:
+        added = jnp.broadcast_to(rows.astype(table.dtype), (count, *table.shape[1:]))
+        return jnp.concatenate([table, added])
+
+    if not mesh:
+        return on_huge_pages(join(table, rows))
+    sharding = sharding_of(table)
+    parts = math.prod(mesh.shape[axis] for axis in Layout.of(sharding.spec).along(0))
+    if count % parts:
+        raise ValueError(
+            f"A table whose rows are cut into {parts} shards cannot grow by {count}. "
+            f"Add a multiple of {parts} rows."
+        )
+    typed = jax.typeof(table).sharding
+    on_shards = jax.sharding.auto_axes(join, out_sharding=typed) if mesh.explicit_axes else join
+    placed = None if is_traced(table) else sharding
+    return on_huge_pages(jax.jit(on_shards, out_shardings=placed)(table, rows))
 
 
 def shard_like(table: Array, x: Array, dims: int) -> Array:

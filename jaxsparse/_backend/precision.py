@@ -41,12 +41,13 @@ def _noise(seed: Array, shape: tuple[int, ...], rows: Array | None) -> Array:
     if not shape:
         return _noise(seed, (1,), None)[0]
     rows = jnp.arange(shape[0], dtype=_U32) if rows is None else rows.astype(_U32)
-    base = _scramble(rows ^ seed[0]) + seed[1]
+    base = scramble(rows ^ seed[0]) + seed[1]
     columns = jnp.arange(math.prod(shape[1:]), dtype=_U32) * _U32(0x9E3779B9)
-    return _scramble(base[:, None] + columns[None, :]).reshape(shape)
+    return scramble(base[:, None] + columns[None, :]).reshape(shape)
 
 
-def _scramble(x: Array) -> Array:
+def scramble(x: Array) -> Array:
+    """MurmurHash3's finalizer. Saved id maps depend on it."""
     x = (x ^ x >> 16) * _U32(0x85EBCA6B)
     x = (x ^ x >> 13) * _U32(0xC2B2AE35)
     return x ^ x >> 16

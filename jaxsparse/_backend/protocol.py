@@ -14,7 +14,8 @@ from .._types import Tree
 from . import xla, xla_cpu, xla_gpu
 from .entries import Entries
 from .fallback import with_fallback_rules
-from .job import Bags, Job, Result, RowDots, Task
+from .hash_table import Find, Insert, Inserted
+from .job import Bags, Job, Overwrite, Result, RowDots, Task
 from .kernels import cpu_choice, ffi
 from .lowering import traced_late, unless_exported
 from .mesh import use_mesh_of, varying_alike
@@ -33,6 +34,12 @@ class Backend(Protocol):
     def sum_bags(self, bags: Bags) -> Array: ...
 
     def dot_rows(self, dots: RowDots) -> Array: ...
+
+    def overwrite(self, task: Overwrite) -> Array: ...
+
+    def find(self, task: Find) -> Array: ...
+
+    def insert(self, task: Insert) -> Inserted: ...
 
 
 def _backends() -> dict[str, tuple[Backend, ...]]:
@@ -69,6 +76,20 @@ def dot_rows(dots: RowDots) -> Array:
     return _run(_dot_rows, [dots])[0] if suits_a_call(dots.table, dots.ids) else xla.dot_rows(dots)
 
 
+def overwrite(task: Overwrite) -> Array:
+    return _run(_overwrite, [task])[0] if task.ids.size and task.table.size else task.table
+
+
+def find(task: Find) -> Array:
+    return _run(_find, [task])[0] if len(task.keys) else jnp.zeros(0, jnp.int32)
+
+
+def insert(task: Insert) -> Inserted:
+    if len(task.keys):
+        return _run(_insert, [task])[0]
+    return Inserted(jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32), jnp.uint32(0), task.table)
+
+
 def suits_a_call(table: Array, ids: Array) -> bool:
     """A kernel needs its table in memory, whereas XLA casts or scales only the rows that it gathers."""
     return ids.size > 0 and (len(table) <= ids.size or is_stored(table))
@@ -84,6 +105,18 @@ def _sum_bags(backend: Backend, tasks: list[Bags]) -> list[Array]:
 
 def _dot_rows(backend: Backend, tasks: list[RowDots]) -> list[Array]:
     return list(map(backend.dot_rows, tasks))
+
+
+def _overwrite(backend: Backend, tasks: list[Overwrite]) -> list[Array]:
+    return list(map(backend.overwrite, tasks))
+
+
+def _find(backend: Backend, tasks: list[Find]) -> list[Array]:
+    return list(map(backend.find, tasks))
+
+
+def _insert(backend: Backend, tasks: list[Insert]) -> list[Inserted]:
+    return list(map(backend.insert, tasks))
 
 
 def _touch_nothing(job: Job) -> Result:
@@ -129,7 +162,7 @@ def _compiled(operation: Operation[T], plan: Plan) -> Callable[[list[T]], list[T
             for platform, chosen in plan
         }
         fast = functools.partial(lax.platform_dependent, default=run, **branches)
-        run = with_fallback_rules(fast, run, fast_primal=operation is not _step)
+        run = with_fallback_rules(fast, run, fast_primal=operation in (_sum_bags, _dot_rows))
 
     @jax.jit
     def on_rows(tasks: list[T]) -> list[Tree]:

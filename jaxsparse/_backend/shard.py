@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from . import protocol, xla
 from .entries import Entries
-from .job import Job
+from .job import Job, Overwrite
 from .mesh import Layout
 from .rule import Step
 
@@ -89,6 +89,14 @@ def write_rows(
 ) -> tuple[None, list[Array]]:
     (table,) = tables
     return None, [Shard.of(layout, table, k, entries.ids).write(table, entries.values, table.ndim)]
+
+
+def overwrite(
+    k: int, layout: Layout, tables: list[Array], operands: tuple[Array, Array]
+) -> tuple[None, list[Array]]:
+    (table,), (ids, values) = tables, operands
+    own = Shard.of(layout, table, k, ids).entries(values, table.ndim)
+    return None, [protocol.overwrite(Overwrite(table, own.ids, own.values))]
 
 
 def step_and_add(

@@ -15,7 +15,7 @@ from .._types import Tree
 from . import protocol, shard, sharded_bags, xla
 from .entries import Entries
 from .fallback import with_fallback_rules
-from .job import Bags, Job, Result
+from .job import Bags, Job, Overwrite, Result
 from .kernels import cpu_choice
 from .lowering import read_as
 from .mesh import map_shards, mesh_of, replicated, use_mesh_of
@@ -49,6 +49,12 @@ def write_rows(table: Array, entries: Entries) -> Array:
 def add_rows(table: Array, entries: Entries) -> Array:
     """The table plus the entries, rounded once."""
     return step([Job(entries, param=table, output="add")])[0].param
+
+
+def overwrite(task: Overwrite) -> Array:
+    if not mesh_of(task) or 0 in (task.table.size, task.ids.size):
+        return protocol.overwrite(task)
+    return _compiled(_overwrite, xla.overwrite, (), cpu_choice())(task)
 
 
 def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]) -> Array:
@@ -106,6 +112,12 @@ def _read(
     table, rows = operands
     local = functools.partial(shard.read_rows, table.ndim - len(row_shape))
     return map_shards(local, mesh, [table], [table.ndim], [], rows)[0]
+
+
+def _overwrite(mesh: AbstractMesh, task: Overwrite) -> Array:
+    table, operands = task.table, (task.ids, task.values)
+    local = functools.partial(shard.overwrite, table.ndim - task.values.ndim + 1)
+    return map_shards(local, mesh, [table], [table.ndim], [0], operands)[1][0]
 
 
 def _portable_step(job: Job) -> Result:

@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from . import hash_table
 from .entries import Entries, along_rows, expand
-from .job import Bags, Job, Result, RowDots, Task
+from .job import Bags, Job, Overwrite, Result, RowDots, Task
 from .mesh import mesh_of
 from .precision import round_to, widen, widened
+
+find, insert = hash_table.find, hash_table.insert
 
 
 def supports(task: Task) -> bool:
@@ -50,6 +53,13 @@ def dot_rows(dots: RowDots) -> Array:
     x, y = expand(dots.table, dots.ids, None), expand(dots.other, dots.source, None)
     inside = _inside(dots.ids, len(dots.table)) & _inside(dots.source, len(dots.other))
     return jnp.where(inside, jnp.sum(x.astype(y.dtype) * y, axis=1), 0)
+
+
+def overwrite(task: Overwrite) -> Array:
+    place = task.table.reshape(-1, *task.values.shape[1:]).at[task.ids]
+    return place.set(task.values, mode="drop", wrap_negative_indices=False).reshape(
+        task.table.shape
+    )
 
 
 def rows_of(bags: Bags) -> Array:

@@ -21,6 +21,7 @@ _BLOCK_ENTRIES = 2**16
 _Carry = tuple[Array, tuple[Array, ...]]
 
 sum_bags, dot_rows = xla.sum_short_bags, xla.dot_rows
+overwrite, find, insert = xla.overwrite, xla.find, xla.insert
 
 
 def supports(task: Task) -> bool:

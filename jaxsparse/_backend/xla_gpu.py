@@ -19,11 +19,11 @@ from .entries import MAX_ROWS, Entries, concatenate, expand
 from .job import Bags, Job, Result, Task
 from .precision import widen, widened
 
-dot_rows = xla.dot_rows
+dot_rows, overwrite, find, insert = xla.dot_rows, xla.overwrite, xla.find, xla.insert
 
 
 def supports(task: Task) -> bool:
-    return True
+    return isinstance(task, Job | Bags)
 
 
 def step(jobs: Sequence[Job]) -> list[Result]:

@@ -1,6 +1,6 @@
 """AdamW whose absent rows are owed their steps, and get them just before they are read."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from .._backend import Entries, Job, Rule, Step
 from .._compat import is_traced
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import stored
-from .._rows.indices import as_integers, count_rows, ravel
+from .._rows.indices import count_rows, ravel, stacked
 from .._types import Hyper, Mask, Params, State, Tree, TreeDef, Updates
 from . import skipped_steps
 from .apply import add_updates
@@ -22,7 +22,10 @@ from .averages import EmaWeights
 from .scaling import Rate, expand_mask
 from .skipped_steps import PERIOD, SkippedSteps
 from .transform import Epilogue, SparseTransformation, fresh_state, sparse_transformation, step_tree
-from .trees import Gradients, is_leaf, map_params, shape_of
+from .trees import Gradients, is_leaf, map_params, shape_of, spread
+
+# How the key begins under which `freeze_rows` holds a state with paused rows. A stored format.
+FROZEN_KEY = "frozen_rows_"
 
 
 def _exact_adamw(
@@ -131,6 +134,11 @@ def exact_adamw(
     def update(updates: Updates, state: State, params: Params) -> tuple[Tree, ExactAdamWState]:
         if params is None:
             raise ValueError("exact_adamw reads the parameters: tx.update(grads, state, params).")
+        if isinstance(state, dict):
+            raise TypeError(
+                "The state of exact_adamw is a dict. If it has frozen rows, thaw them by taking one "
+                "step with freeze_rows(tx, None)."
+            )
         rate, decay = (x(state.count) if callable(x) else x for x in (learning_rate, weight_decay))
         count, clock = jnp.asarray(optax.safe_increment(state.count)), (state.clock + 1) % PERIOD
         corrections = first.correction(count), second.correction(count)
@@ -217,7 +225,7 @@ def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree,
     pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_leaf)
     leaves = [leaf for _, leaf in pairs]
     mu, nu, owed = map(structure.flatten_up_to, (state.mu, state.nu, state.owed))
-    wanted = [...] * len(leaves) if rows is None else _ids_by_leaf(rows, params)
+    wanted = [...] * len(leaves) if rows is None else spread(rows, params, "rows")
     step = Step(skipped_steps.CATCH_UP, {"eps": state.eps, **_timing(state.history, state.clock)})
     changes: list[Array | SparseRows | None] = [None] * len(leaves)
     jobs: dict[int, Job] = {}
@@ -247,40 +255,11 @@ def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree,
     )
 
 
-def _ids_by_leaf(rows: Tree, params: Params) -> list[Any]:
-    def spread(part: Tree, own: Tree) -> list[Any]:
-        if own is None or is_leaf(part) or jax.tree_util.all_leaves([part]):
-            return [own] * len(jax.tree.leaves(part, is_leaf=is_leaf))
-        structure: TreeDef
-        children, structure = jax.tree.flatten(part, is_leaf=lambda x: x is not part)
-        return [
-            x
-            for pair in zip(children, structure.flatten_up_to(own), strict=True)
-            for x in spread(*pair)
-        ]
-
-    try:
-        return spread(params, rows)
-    except ValueError as error:
-        raise ValueError(
-            f"rows must be a tree like the parameters, with None where no row is needed. {error}"
-        ) from None
-
-
-def _entries(ids: Any, table: Array, name: str) -> Entries:
+def _entries(ids: Tree, table: Array, name: str) -> Entries:
     """Entries of zeros for whole rows, which are what the records are kept for."""
-    columns = [
-        _backend.replicated(as_integers(x, f"rows{name}"))
-        for x in (ids if isinstance(ids, tuple) else (ids,))
-    ]
-    if not 0 < len(columns) <= table.ndim:
-        raise ValueError(
-            f"rows{name} has {len(columns)} arrays of ids for a table of shape {table.shape}. "
-            "Give one for each sparse dimension."
-        )
-    xp = jnp if any(isinstance(column, jax.Array) for column in columns) else np
-    k = min(len(columns), max(table.ndim - 1, 1))
-    indices = xp.stack(xp.broadcast_arrays(*columns)[:k], axis=-1).reshape(-1, k)
+    indices = stacked(ids, table.shape, f"rows{name}")
+    k = min(indices.shape[-1], max(table.ndim - 1, 1))
+    indices = indices[..., :k].reshape(-1, k)
     zeros = jnp.zeros((len(indices), *table.shape[k:]), table.dtype)
     return Entries(ravel(indices, table.shape[:k]), zeros, count_rows(table.shape[:k]), False)
 

@@ -4,12 +4,9 @@ The transformation is traced on the dense problem, with shapes in place of the t
 then run by lift_interpreter.py on the touched rows of the gradient, the parameter and the state, and
 the rows of state are written back. So it never meets a SparseRows, and needs no knowledge of them.
 
-That requires knowing which arrays of the state belong to which table, and optax does not say. Equal
-shapes prove nothing, since two tables can have the same. So `_owners` probes: it traces `init` with
-each table's row count replaced by a mark of its own, and sees where the marks turn up.
+That requires knowing which arrays of the state belong to which table: see row_state.py.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -20,11 +17,11 @@ import optax
 
 from .. import _backend
 from .._rows import SparseRows, is_sparse
-from .._rows.bcoo import stored
 from .._types import Params, State, Tree, TreeDef, Updates
 from . import lift_interpreter
 from .exact_adamw import ExactAdamWState
 from .lift_interpreter import Touched
+from .row_state import shapes_with_marks
 from .trees import Gradients, map_params, shape_of
 
 # These look like momentum when traced, but a row that they hold back would wait for its next touch.
@@ -171,10 +168,7 @@ def _owners(
     taken = {size for _, leaf in state for size in shape_of(leaf)}
     lengths = (n for n in itertools.count(_FIRST_MARK, _MARK_STRIDE) if n not in taken)
     marks = dict(zip(lengths, special, strict=False))
-    probes = jax.tree.map(_abstract, dense_grads)
-    for mark, i in marks.items():
-        probes[i] = jax.tree.map(functools.partial(_with_length, mark), probes[i])
-    probed = dict(jax.tree.leaves_with_path(jax.eval_shape(tx.init, grads.unflatten(probes))))
+    probed = shapes_with_marks(tx, grads.unflatten, jax.tree.map(_abstract, dense_grads), marks)
     if missing := probed.keys() - {path for path, _ in state}:
         raise ValueError(
             f"The state lacks {jax.tree_util.keystr(missing.pop())}. Give gradients the tree that "
@@ -182,7 +176,7 @@ def _owners(
         )
 
     def owner(path: jax.tree_util.KeyPath, leaf: Any) -> int | None:
-        shape = shape_of(probed.get(path))
+        shape = probed.get(path, ())
         i = marks.get(shape[0]) if shape else None
         if i is None or not is_sparse(grad := grads.leaves[i]):
             return i
@@ -190,10 +184,6 @@ def _owners(
         return i if leaf.shape[: grad._sparse_ndim] == grad.shape[: grad._sparse_ndim] else None
 
     return [owner(path, leaf) for path, leaf in state]
-
-
-def _with_length(length: int, x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((length, *shape_of(x)[1:]), jnp.result_type(stored(x)))
 
 
 def _refuse_deferring(state: State, table: str) -> None:

@@ -165,6 +165,31 @@ class _Accumulator(NamedTuple):
         )
 
 
+def without_pending(
+    state: State, path: jax.tree_util.KeyPath, ids: Array, shape: tuple[int, ...], k: int
+) -> State:
+    """Any state, without the sparse gradients that it has gathered for some rows of one table.
+
+    The table is at `path` and has `shape`. The ids count along its first k axes.
+    """
+
+    def kept(own: jax.tree_util.KeyPath, slots: Array) -> Array:
+        if own != path or not slots.size or not ids.size:
+            return slots
+        rows = slots // math.prod(shape[k : _sparse_ndim(shape)])
+        return jnp.where(jnp.isin(rows, ids, method="binary_search"), -1, slots)
+
+    def cleared(node: State) -> State:
+        if not isinstance(node, MultiStepsState):
+            return node
+        return node._replace(
+            inner_opt_state=without_pending(node.inner_opt_state, path, ids, shape, k),
+            acc_ids=jax.tree.map_with_path(kept, node.acc_ids),
+        )
+
+    return jax.tree.map(cleared, state, is_leaf=lambda node: isinstance(node, MultiStepsState))
+
+
 def _sparse_ndim(shape: tuple[int, ...]) -> int:
     """The state is made before any gradient is seen, so a row is always a run of the last axis."""
     return max(len(shape) - 1, 1)

@@ -21,6 +21,9 @@ record holds an anchor, and the run that the row was already owed at that time. 
 few rows, in turn: it folds the history since their anchors into their records, and moves the anchors
 to the present. All rows are swept every PERIOD / 2 steps, so the clock overtakes none.
 
+**A paused row**, which `freeze_rows` makes, has -1 - anchor in place of its anchor. Its record stands
+still, and it is not caught up. When it runs again it is owed what it was owed before.
+
 Changing the record's columns or PERIOD changes a stored format. csrc/exact_rules.h has the kernels.
 """
 
@@ -31,6 +34,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from .._backend import Rule, Slot
 
@@ -107,8 +111,36 @@ def swept_rows(table_rows: int, clock: Any) -> tuple[Any, int]:
     return clock % (PERIOD // 2) * count, count
 
 
-def decays(record: Array, period: Array) -> Array:
-    return record[..., -1:] < period
+def decays(record: Array, period: Array | int) -> Array:
+    anchor = record[..., -1:]
+    return (anchor < period) & (anchor >= -period)
+
+
+def restarted(record: Array, clock: Array) -> Array:
+    """The record of a new row, which is owed nothing. It decays and is paused if this one does and is."""
+    new = _anchored(SkippedSteps(), record, clock, PERIOD)
+    return _with_anchor(new, jnp.where(_is_paused(record), record, new)[..., -1:])
+
+
+@jax.jit
+def swept(record: Array, history: Array, clock: Array) -> Array:
+    return _sweep(record, record, history=history, clock=clock, period=PERIOD)[1]
+
+
+@jax.jit
+def with_paused(record: Array, paused: ArrayLike, history: Array, clock: Array) -> Array:
+    """The record, paused from now on or else running. `paused` broadcasts against its anchor."""
+    now = _anchored(SkippedSteps(), record, clock, PERIOD)[..., -1:]
+    stopped = jnp.where(_is_paused(record), record[..., -1:], -1 - now)
+    return _with_anchor(swept(record, history, clock), jnp.where(paused, stopped, now))
+
+
+def _is_paused(record: Array) -> Array:
+    return record[..., -1:] < 0
+
+
+def _with_anchor(record: Array, anchor: Array) -> Array:
+    return jnp.concatenate([record[..., :-1], anchor], axis=-1)
 
 
 def _owed(record: Array, history: Array) -> SkippedSteps:
@@ -119,8 +151,8 @@ def _owed(record: Array, history: Array) -> SkippedSteps:
     return SkippedSteps.of_columns(record).then(SkippedSteps.of_columns(since_anchor))
 
 
-def _anchored(run: SkippedSteps, record: Array, clock: Array, period: Array) -> Array:
-    anchor = jnp.where(decays(record, period), clock, clock + period)
+def _anchored(run: SkippedSteps, record: Array, clock: Array, period: Array | int) -> Array:
+    anchor = jnp.where(decays(record, period), clock, clock + period).astype(record.dtype)
     return jnp.concatenate([jnp.full_like(anchor, 0) + x for x in (*run, anchor)], axis=-1)
 
 
@@ -160,13 +192,20 @@ def apply_owed(
     latest = history.at[((clock - 1 - ahead) % period).astype(jnp.int32)].get(mode="clip")
     root = _denominator(nu, run, SkippedSteps(*latest), eps)
     change = run.shrink * param - run.pull * mu / jnp.where(root == 0, 1, root)
-    return change, run.keep1 * mu, run.keep2 * nu, _anchored(SkippedSteps(), record, clock, period)
+    new = change, run.keep1 * mu, run.keep2 * nu, _anchored(SkippedSteps(), record, clock, period)
+    if ahead:  # No step touches a paused row.
+        return new
+    old: tuple[ArrayLike, ...] = -0.0, mu, nu, record  # Adding -0.0 changes no bit.
+    paused = _is_paused(record)
+    change, mu, nu, record = (jnp.where(paused, a, b) for a, b in zip(old, new, strict=True))
+    return change, mu, nu, record
 
 
 def _sweep(
-    grad: Array, record: Array, *, history: Array, clock: Array, period: Array
+    grad: Array, record: Array, *, history: Array, clock: Array, period: Array | int
 ) -> tuple[Array, Array]:
-    return grad, _anchored(_owed(record, history), record, clock, period)
+    folded = _anchored(_owed(record, history), record, clock, period)
+    return grad, jnp.where(_is_paused(record), record, folded)
 
 
 OWED = Slot("owed", per="row", init=np.array(RECORD), width=len(RECORD))

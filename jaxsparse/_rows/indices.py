@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._backend import MAX_ROWS
+from .._backend import MAX_ROWS, replicated
 
 
 def as_integers(indices: Any, name: str) -> Array | np.ndarray:
@@ -27,6 +27,20 @@ def as_integers(indices: Any, name: str) -> Array | np.ndarray:
             f"start, since float32 loses those above 2^24, or cast: {name}.astype('int32')."
         )
     return indices
+
+
+def stacked(ids: Any, shape: tuple[int, ...], name: str) -> Array | np.ndarray:
+    """`[..., k]` indices, from an array of ids or a tuple of k, for a table of this shape."""
+    columns = [
+        replicated(as_integers(x, name)) for x in (ids if isinstance(ids, tuple) else (ids,))
+    ]
+    if not 0 < len(columns) <= len(shape):
+        raise ValueError(
+            f"{name} has {len(columns)} arrays of ids for a table of shape {shape}. "
+            "Give one for each sparse dimension."
+        )
+    xp = jnp if any(isinstance(column, jax.Array) for column in columns) else np
+    return xp.stack(xp.broadcast_arrays(*columns), axis=-1)
 
 
 def check_range(ids: np.ndarray, size: int, name: str, *, highest: int) -> None:

@@ -9,8 +9,10 @@ from jax.typing import ArrayLike
 from ..job import Job, Output
 from ..rule import Rule, Slot, Step
 
-VERSION = 3  # As in library.cc.
-STEP, SUM_BAGS, DOT_ROWS = HANDLERS = "jaxsparse_step", "jaxsparse_sum_bags", "jaxsparse_dot_rows"
+VERSION = 4  # As in library.cc.
+STEP, SUM_BAGS, DOT_ROWS, OVERWRITE, FIND, INSERT = HANDLERS = tuple(
+    f"jaxsparse_{name}" for name in ("step", "sum_bags", "dot_rows", "overwrite", "find", "insert")
+)
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 # As in job.h.

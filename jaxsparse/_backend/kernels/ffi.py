@@ -13,7 +13,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ..entries import Entries
-from ..job import Bags, Job, Result, RowDots, Task
+from ..hash_table import Find, HashTable, Insert, Inserted
+from ..job import Bags, Job, Overwrite, Result, RowDots, Task
 from ..mesh import varying_alike
 from ..precision import is_half
 from . import abi
@@ -23,6 +24,10 @@ _FLOATS = jnp.float32, jnp.float64
 
 
 def supports(task: Task) -> bool:
+    if isinstance(task, Find | Insert):
+        return True
+    if isinstance(task, Overwrite):  # XLA packs some narrower types, and keys are no plain arrays.
+        return jnp.issubdtype(task.table.dtype, jnp.number) and task.table.dtype.itemsize > 1
     if isinstance(task, Bags):
         return task.dtype in _FLOATS and 0 not in (*task.shape, len(task.table), task.ids.size)
     if isinstance(task, RowDots):
@@ -91,6 +96,31 @@ def sum_bags(bags: Bags) -> Array:
 def dot_rows(dots: RowDots) -> Array:
     operands = [dots.table, dots.ids, dots.other, dots.source]
     return _call(abi.DOT_ROWS, operands, [(dots.ids.shape, dots.other.dtype)])[0]
+
+
+def overwrite(task: Overwrite) -> Array:
+    operands, table = [task.table, task.ids, task.values], task.table
+    return _call(abi.OVERWRITE, operands, [(table.shape, table.dtype)], {0: 0})[0]
+
+
+def find(task: Find) -> Array:
+    operands, slots = [task.table.keys, task.table.stamps, task.keys], task.keys.shape[:1]
+    return _call(abi.FIND, operands, [(slots, jnp.int32)], capacity=np.uint32(task.table.capacity))[
+        0
+    ]
+
+
+def insert(task: Insert) -> Inserted:
+    written, capacity = [task.table.keys, task.table.stamps], task.table.capacity
+    each_key = task.wanted.shape, jnp.int32
+    keys, stamps, slots, fresh, evictions = _call(
+        abi.INSERT,
+        [*written, task.keys, task.wanted, task.stamp],
+        [*((x.shape, x.dtype) for x in written), each_key, each_key, ((), jnp.uint32)],
+        {0: 0, 1: 1},
+        capacity=np.uint32(capacity),
+    )
+    return Inserted(slots, fresh, evictions, HashTable(keys, stamps, capacity))
 
 
 def _convertible(arrays: Sequence[Array], dtype: jnp.dtype) -> bool:

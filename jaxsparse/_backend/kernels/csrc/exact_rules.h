@@ -86,6 +86,10 @@ struct CatchUp : State<Holds::kNumberPerEntry, Holds::kNumberPerEntry, Holds::kR
   }
 
   void operator()(Row<T> r) const {
+    if (static_cast<T*>(r.third)[kAnchor] < 0) {  // The row is paused.
+      ForEachEntry(r, [&](int64_t i) { r.update[i] = -0.0; });
+      return;
+    }
     Run(r, [&](int64_t i, T change, T mu, T nu) {
       r.update[i] = change, r.first[i] = mu, r.second[i] = nu;
     });

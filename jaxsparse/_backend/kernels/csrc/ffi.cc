@@ -9,8 +9,10 @@
 #include <vector>
 
 #include "cores.h"
+#include "hash_table.h"
 #include "job.h"
 #include "lookup.h"
+#include "overwrite.h"
 #include "rule_pass.h"
 #include "run.h"
 
@@ -19,6 +21,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 using Ids = ffi::Buffer<ffi::S32>;
+using Words = ffi::Buffer<ffi::U32>;
 
 Pool PoolOf(ffi::ThreadPool& threads) {
   const auto start = [&threads](int64_t count, const Worker& worker) {
@@ -71,6 +74,11 @@ ffi::Error Guarded(const F& f) {
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string("jaxsparse: ") + error.what());
   }
+}
+
+// An operand that is written must share its memory with a result.
+void CheckAliased(const void* operand, const void* result) {
+  if (operand != result) throw std::logic_error("XLA did not alias a table to its result");
 }
 
 // Takes the first of some comma-separated names.
@@ -133,12 +141,9 @@ class JobReader {
   ffi::AnyBuffer Operand() { return *operands_.get<ffi::AnyBuffer>(next_operand_++); }
   ffi::AnyBuffer Result() { return **results_.get<ffi::AnyBuffer>(next_result_++); }
 
-  // A table that is aliased to a result, so that writing the operand writes the result.
   ffi::AnyBuffer Written() {
     const ffi::AnyBuffer table = Operand();
-    if (Result().untyped_data() != table.untyped_data()) {
-      throw std::logic_error("XLA did not alias a table to its result");
-    }
+    CheckAliased(table.untyped_data(), Result().untyped_data());
     return table;
   }
 
@@ -176,6 +181,45 @@ ffi::Error DotRowArrays(ffi::ThreadPool threads, ffi::AnyBuffer table, Ids ids,
   });
 }
 
+ffi::Error OverwriteArrays(ffi::AnyBuffer table, Ids ids, ffi::AnyBuffer values,
+                           ffi::Result<ffi::AnyBuffer> written) {
+  return Guarded([&] {
+    CheckAliased(table.untyped_data(), written->untyped_data());
+    const int64_t given = values.dimensions()[0], row_bytes = values.size_bytes() / given;
+    Overwrite(static_cast<char*>(table.untyped_data()), table.size_bytes() / row_bytes, row_bytes,
+              ids.typed_data(), ids.element_count(), static_cast<char*>(values.untyped_data()),
+              given == 1);
+  });
+}
+
+HashTable HashTableOf(const Words& keys, const Words& stamps, uint32_t capacity) {
+  return {keys.typed_data(), stamps.typed_data(), static_cast<uint32_t>(keys.dimensions()[0]),
+          capacity};
+}
+
+ffi::Error FindArrays(ffi::ThreadPool threads, uint32_t capacity, Words held, Words stamps,
+                      Words keys, ffi::Result<Ids> slots) {
+  return Guarded([&] {
+    Find(HashTableOf(held, stamps, capacity), keys.typed_data(), slots->element_count(),
+         slots->typed_data(), PoolOf(threads));
+  });
+}
+
+ffi::Error InsertArrays(ffi::ThreadPool threads, uint32_t capacity, Words held, Words stamps,
+                        Words keys, ffi::Buffer<ffi::PRED> wanted, Words stamp,
+                        ffi::Result<Words> new_held, ffi::Result<Words> new_stamps,
+                        ffi::Result<Ids> slots, ffi::Result<Ids> fresh,
+                        ffi::Result<Words> evictions) {
+  return Guarded([&] {
+    CheckAliased(held.untyped_data(), new_held->untyped_data());
+    CheckAliased(stamps.untyped_data(), new_stamps->untyped_data());
+    *evictions->typed_data() =
+        Insert(HashTableOf(held, stamps, capacity), keys.typed_data(), wanted.typed_data(),
+               slots->element_count(), *stamp.typed_data(), slots->typed_data(),
+               fresh->typed_data(), PoolOf(threads));
+  });
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -205,6 +249,34 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_dot_rows, DotRowArrays,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<Ids>()
                                   .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxsparse_overwrite, OverwriteArrays,
+    ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ids>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_find, FindArrays,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<uint32_t>("capacity")
+                                  .Arg<Words>()
+                                  .Arg<Words>()
+                                  .Arg<Words>()
+                                  .Ret<Ids>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_insert, InsertArrays,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<uint32_t>("capacity")
+                                  .Arg<Words>()
+                                  .Arg<Words>()
+                                  .Arg<Words>()
+                                  .Arg<ffi::Buffer<ffi::PRED>>()
+                                  .Arg<Words>()
+                                  .Ret<Words>()
+                                  .Ret<Words>()
+                                  .Ret<Ids>()
+                                  .Ret<Ids>()
+                                  .Ret<Words>());
 
 #pragma GCC visibility pop
 

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "scramble.h"
+
 namespace jaxsparse {
 
 template <class To, class From>
@@ -78,15 +80,9 @@ class RowNoise {
   RowNoise(const std::array<uint32_t, 2>& seed, uint32_t row)
       : base_(Scramble(row ^ seed[0]) + seed[1]) {}
 
-  uint32_t operator()(uint32_t column) const { return Scramble(base_ + column * 0x9e3779b9u); }
+  uint32_t operator()(uint32_t column) const { return Scramble(base_ + column * kGolden); }
 
  private:
-  static uint32_t Scramble(uint32_t x) {
-    x = (x ^ x >> 16) * 0x85ebca6bu;
-    x = (x ^ x >> 13) * 0xc2b2ae35u;
-    return x ^ x >> 16;
-  }
-
   uint32_t base_;
 };
 

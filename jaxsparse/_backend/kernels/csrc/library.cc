@@ -9,7 +9,7 @@
 
 // Raised whenever an entry point changes, so that a stale build is noticed. Adding or changing a
 // rule needs no new version, since jaxsparse_kernel shows it.
-extern "C" int jaxsparse_protocol() { return 3; }
+extern "C" int jaxsparse_protocol() { return 4; }
 
 // Gives the name and signature of kernel number `index`. Returns false if there is none.
 extern "C" bool jaxsparse_kernel(int64_t index, const char** name, const char** signature) {

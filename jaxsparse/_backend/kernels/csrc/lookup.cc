@@ -9,15 +9,6 @@
 namespace jaxsparse {
 namespace {
 
-// Calls f(begin, end) on stretches of 0 to count, in parallel if reading `bytes` repays it.
-template <class F>
-void ForEachStretch(const Pool& pool, int64_t count, int64_t bytes, const F& f) {
-  const Pool workers = pool.AtMost(bytes / kBytesPerThread);
-  const int64_t stretches = std::min(count, ChunkCount(workers, bytes));
-  ParallelFor(workers, stretches,
-              [&](int64_t i, int64_t) { f(count * i / stretches, count * (i + 1) / stretches); });
-}
-
 template <class T>
 void SumBagsAs(const Matrix& table, const Bags& bags, const Matrix& sums, const Pool& pool) {
   constexpr int64_t kBlock = 256;

@@ -102,4 +102,13 @@ void ParallelFor(const Pool& pool, int64_t count, const Task& task) {
   if (failure) std::rethrow_exception(failure);
 }
 
+// Calls f(begin, end) on stretches of 0 to count, in parallel if reading `bytes` repays it.
+template <class F>
+void ForEachStretch(const Pool& pool, int64_t count, int64_t bytes, const F& f) {
+  const Pool workers = pool.AtMost(bytes / kBytesPerThread);
+  const int64_t stretches = std::min(count, ChunkCount(workers, bytes));
+  ParallelFor(workers, stretches,
+              [&](int64_t i, int64_t) { f(count * i / stretches, count * (i + 1) / stretches); });
+}
+
 }  // namespace jaxsparse

@@ -1,0 +1,156 @@
+"""Giving rows the state of new ones: rows that change hands, and rows that are appended."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from .. import _backend
+from .._backend import Overwrite
+from .._optim import skipped_steps
+from .._optim.multi_steps import without_pending
+from .._optim.row_state import FreshState, row_state
+from .._optim.trees import is_leaf, spread
+from .._rows.indices import count_rows, ravel, stacked, unravel
+from .._types import Params, State, Tree, TreeDef
+from .leaves import Chosen, chosen_tables
+
+
+def reset_rows(
+    tx: optax.GradientTransformation, params: Params, state: State, rows: Tree, values: Tree = None
+) -> tuple[Params, State]:
+    """Gives some rows the optimizer state of a new row, and optionally new values.
+
+    What is shared by all rows, such as Adam's `count`, stays. What a row had yet to get is dropped:
+    its gradients in `MultiSteps`, and its missed steps under `exact_adamw`.
+
+    Args:
+        tx: The transformation.
+        params: The parameters.
+        state: The state of `tx`.
+        rows: A tree like `params`: at a table an array of ids, or a tuple of them for several sparse
+            dimensions, and `None` elsewhere. Ids may repeat, and -1 is padding.
+        values: A tree like `params`, or a prefix such as one number, of what broadcasts to
+            `table[ids]`. `None` keeps the values. A repeated id gets one of those given for it.
+
+    Returns:
+        The parameters and the state. Under jit with donation, both change in place.
+
+    >>> tx, table = jaxsparse.adagrad(1.0, initial_accumulator_value=0.0), jnp.ones(2)
+    >>> table, state = jaxsparse.apply_gradients(tx, jnp.full(2, 3.0), tx.init(table), table)
+    >>> table, state = jaxsparse.reset_rows(tx, table, state, jnp.array([1]), 5.0)
+    >>> table[1].item(), state[0].sum_of_squares.tolist()
+    (5.0, [9.0, 0.0])
+    """
+    _check_order("reset_rows(tx, params, state, rows, values)", tx)
+    tables = chosen_tables(params, rows, "rows")
+    arrays = row_state(tx, params, state, tables)
+    structure: TreeDef
+    weights, structure = jax.tree.flatten(params, is_leaf=is_leaf)
+    new_values, ids, columns = spread(values, params, "values", prefix=True), {}, {}
+    with _backend.use_mesh_of(params, state, rows):
+        for i, table in tables.items():
+            indices = stacked(table.given, table.shape, table.name)
+            *batch, k = indices.shape
+            if k > max(len(table.shape) - 1, 1):
+                raise ValueError(
+                    f"{table.name} names single entries, but only whole rows can be reset. Leave out "
+                    "its last array of ids."
+                )
+            ids[i] = ravel(indices.reshape(-1, k), table.shape[:k])
+            columns[i] = tuple(unravel(ids[i], table.shape[:k]).T)
+            state = without_pending(state, table.path, ids[i], table.shape, k)
+            if new_values[i] is not None:
+                weight = jnp.asarray(weights[i])
+                given = _rows_of_values(new_values[i], tuple(batch), table, k).astype(weight.dtype)
+                weights[i] = _backend.overwrite(Overwrite(weight, ids[i], given))
+        params = structure.unflatten(weights)
+        leaves, structure = jax.tree.flatten(state)
+        fresh = FreshState(tx, params)
+        for array in arrays:
+            old, at = jnp.asarray(leaves[array.place]), columns[array.table]
+            if old.shape[: len(at)] != tables[array.table].shape[: len(at)]:
+                raise ValueError(
+                    f"The state at {jax.tree_util.keystr(array.path)} is shared by the rows that "
+                    f"{tables[array.table].name} tells apart. Give ids for the first axis alone."
+                )
+            if array.records_of:
+                new = skipped_steps.restarted(_backend.take(old, at), array.records_of.clock)
+            else:
+                new = fresh.at(array, at).astype(old.dtype)
+            leaves[array.place] = _backend.overwrite(Overwrite(old, ids[array.table], new))
+    return params, structure.unflatten(leaves)
+
+
+def grow(
+    tx: optax.GradientTransformation, params: Params, state: State, new_rows: Tree
+) -> tuple[Params, State]:
+    """Appends rows to tables. Old rows keep their state, and new ones start afresh.
+
+    It copies the tables, and the step compiles again, so grow seldom and by much.
+
+    Args:
+        tx: The transformation.
+        params: The parameters.
+        state: The state of `tx`.
+        new_rows: A tree like `params`, with `[count, *table.shape[1:]]` at each table that grows and
+            `None` elsewhere. A sharded table stays so, and its new length must divide evenly.
+
+    Returns:
+        The parameters and the state.
+
+    >>> tx, table = jaxsparse.adam(0.1), jnp.zeros((10, 4))
+    >>> table, state = jaxsparse.grow(tx, table, tx.init(table), jnp.ones((2, 4)))
+    >>> table.shape, state[0].mu.shape
+    ((12, 4), (12, 4))
+    """
+    _check_order("grow(tx, params, state, new_rows)", tx)
+    tables = chosen_tables(params, new_rows, "new_rows")
+    arrays = row_state(tx, params, state, tables)
+    structure: TreeDef
+    weights, structure = jax.tree.flatten(params, is_leaf=is_leaf)
+    for i, table in tables.items():
+        added = jnp.asarray(table.given)
+        if added.ndim == 0 or added.shape[1:] != table.shape[1:]:
+            raise ValueError(
+                f"{table.name} has shape {added.shape}, but its table has shape {table.shape}. "
+                f"Pass the new rows' values, in shape {('count', *table.shape[1:])}."
+            )
+        count_rows([table.shape[0] + len(added)])
+        weights[i] = _backend.appended(weights[i], added, len(added))
+    params = structure.unflatten(weights)
+    leaves, structure = jax.tree.flatten(state)
+    fresh = FreshState(tx, params)
+    for array in arrays:
+        old = jnp.asarray(leaves[array.place])
+        ids = jnp.arange(len(old), len(weights[array.table]), dtype=jnp.int32)
+        new = fresh.at(array, (ids,))
+        if exact := array.records_of:
+            # The rows' turns to be swept change with their number, so all are swept now.
+            old = skipped_steps.swept(old, exact.history, exact.clock)
+            new = skipped_steps.with_paused(new, False, exact.history, exact.clock)
+            new = skipped_steps.restarted(new, exact.clock)
+        leaves[array.place] = _backend.appended(old, new, len(ids))
+    state = structure.unflatten(leaves)
+    row_state(tx, params, state, ())  # An optimizer that chooses by size may now want other state.
+    return params, state
+
+
+def _check_order(call: str, tx: object) -> None:
+    if not hasattr(tx, "init"):
+        raise TypeError(f"tx is a {type(tx).__name__}, not a transformation. The order is {call}.")
+
+
+def _rows_of_values(values: Tree, batch: tuple[int, ...], table: Chosen, k: int) -> Array:
+    """A row for each id, or one for all."""
+    array, row = _backend.replicated(jnp.asarray(values)), table.shape[k:]
+    ids = batch if array.ndim > len(row) else ()
+    try:
+        return jnp.broadcast_to(array, (*ids, *row)).reshape(math.prod(ids), *row)
+    except ValueError:
+        raise ValueError(
+            f"The values for {table.name} have shape {array.shape}, which does not broadcast to "
+            f"{(*batch, *row)}. Give one number, one row, or a row for each id."
+        ) from None

@@ -1,0 +1,88 @@
+"""On four virtual devices."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxsparse
+from tests.helpers import (
+    TABLE_BYTES,
+    assert_close,
+    assert_same_bits,
+    compile_as_users_do,
+    extra_bytes,
+    normal,
+    zipf_batches,
+)
+from tests.test_sharding import KINDS, LAYOUTS, OPTIMIZERS
+
+pytestmark = pytest.mark.four_devices
+
+
+def streaming_step(tx):
+    def step(table, state, id_map, keys):
+        rows, fresh, id_map = id_map.assign(keys)
+        table, state = jaxsparse.reset_rows(tx, table, state, fresh, jnp.arange(table.shape[1]))
+        grad = jaxsparse.grad(lambda t: (jaxsparse.embedding_bag(t, rows) ** 2).sum())(table)
+        return *jaxsparse.apply_gradients(tx, grad, state, table), id_map
+
+    return jax.jit(step, donate_argnums=(0, 1, 2))
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "layout", "name", "is_current"),
+    [
+        ("native", "auto", "rows", "exact", False),
+        ("native", "explicit", "both", "exact", True),
+        ("xla", "explicit", "rows", "rowwise", False),
+        ("native", "mixed", "both", "per_row", True),
+    ],
+    indirect=["backend"],
+)
+def test_rows_come_and_go_as_on_one_device(backend, kind, layout, name, is_current):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), KINDS[kind])
+    batches = jaxsparse.encode_ids(zipf_batches(3, 16, 99).reshape(3, 4, 4))
+    tx = jaxsparse.freeze_rows(OPTIMIZERS[name], lambda table: np.arange(len(table)) == 2)
+
+    def run(put):
+        table = put(normal(0, 12, 4), LAYOUTS[layout])
+        carry, step = (table, tx.init(table), jaxsparse.IdMap(12)), streaming_step(tx)
+        for keys in batches:
+            carry = step(*carry, put(keys, P("x")))
+        table, state = jaxsparse.grow(tx, *carry[:2], normal(1, 4, 4))
+        return table, jax.jit(tx.update)(table, state, table), state, carry
+
+    expected = run(lambda x, _: jnp.asarray(x))
+    with jax.set_mesh(mesh) if is_current else contextlib.nullcontext():
+        found = run(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)))
+    assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    table, _, state, (old_table, old_state, id_map) = found
+    assert_same_bits(id_map, expected[3][2])
+    assert table.sharding.is_equivalent_to(NamedSharding(mesh, LAYOUTS[layout]), 2)
+    for new, old in zip(*map(jax.tree.leaves, (state, old_state)), strict=True):
+        assert new.sharding.is_equivalent_to(old.sharding, new.ndim)
+    with pytest.raises(ValueError, match="Add a multiple of"):
+        jaxsparse.grow(tx, old_table, old_state, normal(1, 3, 4))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_sharded_streaming_step_is_in_place(kind):
+    mesh, tx = jax.make_mesh((2, 2), ("x", "y"), KINDS[kind]), OPTIMIZERS["exact"]
+
+    def placed(x):
+        spec = P(("x", "y")) if x.shape[:1] == (1_000_000,) else P()
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+
+    def start():
+        table, keys = jnp.zeros((1_000_000, 64)), jnp.zeros((8, 4, 2), jnp.uint32)
+        return table, tx.init(table), jaxsparse.IdMap(len(table)), keys
+
+    operands = jax.tree.map(placed, jax.eval_shape(start))
+    with jax.set_mesh(mesh):
+        compiled = compile_as_users_do(streaming_step(tx).lower(*operands))
+    assert extra_bytes(compiled) < TABLE_BYTES / 200
