@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,10 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self) -> None:
         raise NotImplementedError
 
+    def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
+        """The ids have been checked. Raises before it changes anything, if at all."""
+        raise NotImplementedError
+
     def _check_group(self, group: Group) -> None:
         """Raises on options that cannot work."""
 
@@ -54,6 +58,35 @@ class Optimizer(torch.optim.Optimizer):
         else:
             uninterrupted(self._step)
         return loss
+
+    def reset_rows(self, param: Tensor, ids: Tensor | Sequence[int]) -> None:
+        """Gives some rows of a table the state of new ones. Call it between steps.
+
+        The weights are left to you. What all rows share, such as `step`, stays. If the table has grown
+        since its state was made, the added rows get new state too.
+
+        Args:
+            param: One of this optimizer's parameters.
+            ids: Along its first axis, in any shape. They may repeat.
+
+        >>> table = torch.nn.Embedding(2, 1, sparse=True)
+        >>> optimizer = jaxsparse_torch.Adagrad(table.parameters())
+        >>> table(torch.tensor([0, 1])).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.reset_rows(table.weight, [1])
+        >>> optimizer.state[table.weight]["sum"].flatten()
+        tensor([1., 0.])
+        """
+        found = next((x for x in self._numbered() if x[2] is param), None)
+        if found is None:
+            raise ValueError(
+                f"This {type(param).__name__} is not one of the optimizer's parameters. Pass the "
+                "parameter itself, such as layer.weight. To give a layer a longer table, use "
+                "torch.utils.swap_tensors, which keeps it the same parameter."
+            )
+        rows = _checked_rows(param, ids)
+        with torch.no_grad():
+            uninterrupted(lambda: self._reset_rows(*found, rows))
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -161,6 +194,24 @@ class Optimizer(torch.optim.Optimizer):
                 if id(param) not in seen:
                     seen.add(id(param))
                     yield len(seen) - 1, group, param
+
+
+def _checked_rows(param: Tensor, given: Tensor | Sequence[int]) -> Tensor:
+    if param.layout != torch.strided or not param.dim():
+        kind = f"a {param.layout} tensor" if param.dim() else "a scalar"
+        raise TypeError(f"The parameter is {kind}, whose state has no rows. Pass a dense table.")
+    if isinstance(given, tuple) and any(isinstance(x, Tensor) and x.dim() for x in given):
+        raise TypeError("ids is a tuple of tensors. Pass one, of ids along the table's first axis.")
+    ids = torch.as_tensor(given).flatten()
+    if len(ids) and (ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool):
+        raise TypeError(f"ids must be integers, not {ids.dtype}. For a mask, pass mask.nonzero().")
+    ids = ids.to(param.device, torch.int64)
+    if len(outside := ids[(ids < 0) | (ids >= len(param))]):
+        raise IndexError(
+            f"ids has {int(outside[0])}, but the table has {len(param)} rows. Use ids from 0 to "
+            f"{len(param) - 1}; torch has no padding id, so leave that out with ids[ids >= 0]."
+        )
+    return ids
 
 
 def _adopt(param: Tensor) -> None:

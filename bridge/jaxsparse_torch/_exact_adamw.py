@@ -1,14 +1,13 @@
 """Dense AdamW's result at sparse cost. jaxsparse/_optim/skipped_steps.py explains the bookkeeping."""
 
-import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from jaxsparse._interop import EXACT_ADAMW, Slot, Step, skipped_steps
 
@@ -18,8 +17,10 @@ from ._adam import MOMENTS, AdamW, adam_hyper
 from ._base import Group, State, seed_for
 from ._checks import FLOATS, check_storage, check_tensor, check_writable, is_ordinary
 from ._gradients import CooGrad, arithmetic_dtype, weights_of
+from ._hooks import Attachment
+from ._hooks import Hook as _Hook  # Pickled models may look for it here, by this name.
 from ._interrupts import uninterrupted
-from ._named import PlannedStep, on_huge_pages, real_rows
+from ._named import PlannedStep, lengthened, on_huge_pages, real_rows
 from ._staleness import Sample, any_behind
 from ._stepping import TensorJob
 
@@ -35,27 +36,6 @@ _EDITED = (
     "A table was changed or resized while ExactAdamW still owed steps to its rows, so those steps "
     "will act on the new values. Call catch_up() before changing a table."
 )
-
-
-@dataclasses.dataclass
-class Attachment:
-    """The hooks that `ExactAdamW.attach` placed. `remove()`, or leaving a `with` block, ends them."""
-
-    handles: list[RemovableHandle]
-    catch_up: Callable[[], None]
-
-    def remove(self) -> None:
-        """Brings every row up to date first, since nothing will do so afterwards."""
-        if self.handles:
-            self.catch_up()
-        while self.handles:
-            self.handles.pop().remove()
-
-    def __enter__(self) -> "Attachment":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self.remove()
 
 
 class _Left(NamedTuple):
@@ -232,8 +212,8 @@ class ExactAdamW(AdamW):
         if state["owed"].shape != (*rows, len(skipped_steps.RECORD)):
             raise ValueError(
                 f"Parameter {number} has shape {tuple(weights.shape)}, but its state 'owed' has shape "
-                f"{tuple(state['owed'].shape)}. Call catch_up() before resizing a table, and then "
-                "delete that entry."
+                f"{tuple(state['owed'].shape)}. After adding rows, call reset_rows(param, new_ids). "
+                "Before any other resizing call catch_up(), and afterwards delete that entry."
             )
         if state["history"].shape != (PERIOD, len(SkippedSteps._fields)):
             raise ValueError(
@@ -283,11 +263,24 @@ class ExactAdamW(AdamW):
         records = state["owed"].view(-1, len(skipped_steps.RECORD))
         start, size = skipped_steps.swept_rows(records.shape[0], clock)
         if start < records.shape[0]:
-            swept = records[start : start + size]
-            *before, anchors = swept.unbind(1)
-            owed = SkippedSteps(*before).then(_runs(history.index_select(0, anchors.long())))
-            torch.stack([*owed, torch.full_like(anchors, clock)], dim=1, out=swept)
+            _sweep(records[start : start + size], history, clock)
         self._leave(plan.param, state, Sample.after_step(plan.weights, plan.grad.indices[0]))
+
+    def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
+        if not (old := self.state.get(param)):
+            return
+        weights, left, state = weights_of(param), self._as_left(param), dict(old)
+        if "owed" in old:
+            state["owed"] = lengthened(old["owed"], _new_record(old), weights)
+        grown = state.get("owed") is not old.get("owed")
+        state = self._with_new_rows(group, MOMENTS, weights, state, number, ids)
+        state["owed"][ids] = state["owed"].new_tensor(_new_record(state).init)
+        if grown:  # The rows' turns to be swept change with their number, so all are swept now.
+            for records in state["owed"].flatten(0, -2).split(_ROWS_AT_ONCE):
+                _sweep(records, state["history"], state["lagging"] % PERIOD)
+        if left is not None:
+            self._leave(param, state, left.sample._replace(shape=weights.shape))
+        old.update(state)
 
     def _catch_up(self, param: Tensor, ids: Tensor | None, reading: bool = False) -> None:
         """Rows that a graph still needs were caught up when it read them, and will not change again.
@@ -330,6 +323,17 @@ class ExactAdamW(AdamW):
         old.update(state)
 
 
+def _new_record(state: State) -> Slot:
+    """That of a row which is owed nothing as of now."""
+    return skipped_steps.OWED._replace(init=np.array([*SkippedSteps(), state["lagging"] % PERIOD]))
+
+
+def _sweep(records: Tensor, history: Tensor, clock: int) -> None:
+    *before, anchors = records.unbind(1)
+    owed = SkippedSteps(*before).then(_runs(history.index_select(0, anchors.long())))
+    torch.stack([*owed, torch.full_like(anchors, clock)], dim=1, out=records)
+
+
 def _runs(history: Tensor) -> skipped_steps.SkippedSteps:
     """`of_columns`, in one call to torch instead of five."""
     return SkippedSteps(*history.unbind(1))
@@ -355,25 +359,3 @@ def _version(param: Tensor) -> int:
 def _timing(state: State, lagging: int) -> dict[str, Any]:
     check_tensor(state["history"], "ExactAdamW's history", FLOATS)
     return {"history": state["history"], "clock": float(lagging % PERIOD), "period": float(PERIOD)}
-
-
-@dataclasses.dataclass
-class _Hook:
-    """A hook that does nothing in a copy of its module, which must not drag the optimizer along."""
-
-    method: Callable[..., None] | None
-    before_copy: Callable[[dict[int, Any]], None] | None = None
-
-    def __call__(self, *args: Any) -> None:
-        if self.method:
-            self.method(*args)
-
-    def __deepcopy__(self, copies: dict[int, Any]) -> "_Hook":
-        if self.before_copy:
-            self.before_copy(copies)
-        return _Hook(None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.before_copy:
-            self.before_copy({})
-        return _Hook, (None,)

@@ -153,6 +153,30 @@ class NamedOptimizer(Optimizer):
             if plan.state:
                 self.state[plan.param].update(plan.state)
 
+    def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
+        if old := self.state.get(param):
+            slots = [slot for slot in self._slots(group) if old.get(slot.name) is not None]
+            old.update(self._with_new_rows(group, slots, weights_of(param), old, number, ids))
+
+    def _with_new_rows(
+        self,
+        group: Group,
+        slots: Sequence[Slot],
+        weights: Tensor,
+        old: State,
+        number: int,
+        ids: Tensor,
+    ) -> State:
+        """The complete state, as long as the table, and with these rows of the slots overwritten."""
+        longer = {slot.name: lengthened(old[slot.name], slot, weights) for slot in slots}
+        state = self._complete_state(group, slots, weights, old | longer, number)
+        for slot in slots:
+            check_tensor(state[slot.name], "A parameter's state", {*TRAINABLE, torch.int32})
+            check_writable(state[slot.name], "A parameter's state")
+        for slot in slots:
+            state[slot.name][ids] = state[slot.name].new_tensor(_start(slot, weights))
+        return state
+
     def _job(self, plan: PlannedStep, step: Step, tables: list[Tensor]) -> TensorJob:
         return _stepping.make_job(step, plan.grad, plan.weights, tables, plan.seed)
 
@@ -210,8 +234,7 @@ class NamedOptimizer(Optimizer):
             key, shape = slot.name, whole if slot.per == "entry" else slot.shape_for(whole)
             table, dtype = state.get(key), state_dtype(slot, wide)
             if table is None:
-                start: Any = slot.init
-                value = complex(start, start) if weights.is_complex() else start
+                value = _start(slot, weights)
                 state[key] = on_huge_pages(
                     weights.new_full(shape, value, dtype=dtype)
                     if slot.per == "row"
@@ -223,7 +246,8 @@ class NamedOptimizer(Optimizer):
             if table.shape != shape:
                 raise ValueError(
                     f"Parameter {number} needs state {key!r} of shape {tuple(shape)}, but it has shape "
-                    f"{tuple(table.shape)}. When a table changes size, resize its state too."
+                    f"{tuple(table.shape)}. When a table changes size, resize its state too: "
+                    "reset_rows(param, new_ids) does so for added rows."
                 )
             if (
                 table.dtype is not dtype
@@ -237,6 +261,23 @@ class NamedOptimizer(Optimizer):
 
 def renamed(rule: Rule, *names: str) -> tuple[Slot, ...]:
     return tuple(slot._replace(name=name) for slot, name in zip(rule.slots, names, strict=True))
+
+
+def lengthened(table: Tensor, slot: Slot, weights: Tensor) -> Tensor:
+    """A slot's array, with new rows for any that its parameter has gained."""
+    rows, *row = slot.shape_for(weights.shape)
+    if not table.dim() or len(table) >= rows or [*table.shape[1:]] != row:
+        return table
+    check_storage(table, "A parameter's state")
+    table = table.to_dense()
+    added = table.new_tensor(_start(slot, weights)).expand(rows - len(table), *row)
+    return on_huge_pages(torch.cat([table, added]))
+
+
+def _start(slot: Slot, weights: Tensor) -> Any:
+    """As in torch, both parts of a complex accumulator start at the initial value."""
+    start: Any = slot.init
+    return complex(start, start) if weights.is_complex() and not slot.width else start
 
 
 def on_huge_pages(table: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from .mesh import (
     take,
     untyped,
     use_mesh_of,
+    where,
     without_mesh,
 )
 from .pages import on_huge_pages
@@ -67,6 +68,7 @@ __all__ = [
     "take",
     "untyped",
     "use_mesh_of",
+    "where",
     "widen",
     "widened",
     "without_mesh",

@@ -113,6 +113,16 @@ def take(table: ArrayLike, indices: tuple[Array, ...]) -> Array:
         return jnp.asarray(table).at[indices].get(mode="clip", out_sharding=whole)
 
 
+@jax.jit
+def where(flags: ArrayLike, x: ArrayLike, table: Array) -> Array:
+    """`jnp.where`, which on explicit axes wants its operands sharded alike: here, as the table is."""
+    with use_mesh_of(table):
+        flags, x = (jnp.broadcast_to(y, table.shape) for y in (flags, x))
+        if (sharding := sharding_of(table)).mesh.explicit_axes:
+            flags, x = jax.sharding.reshard((flags, x), sharding)
+        return jnp.where(flags, x, table)
+
+
 def full_like(
     table: Array, value: ArrayLike, dtype: DTypeLike, dims: int, last: tuple[int, ...] = ()
 ) -> Array:

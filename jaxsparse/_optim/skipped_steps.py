@@ -36,7 +36,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._backend import Rule, Slot
+from .._backend import Rule, Slot, where
 
 # Part of the saved state's format. Anchors from PERIOD on belong to rows without weight decay.
 PERIOD = 4096
@@ -132,7 +132,7 @@ def with_paused(record: Array, paused: ArrayLike, history: Array, clock: Array) 
     """The record, paused from now on or else running. `paused` broadcasts against its anchor."""
     now = _anchored(SkippedSteps(), record, clock, PERIOD)[..., -1:]
     stopped = jnp.where(_is_paused(record), record[..., -1:], -1 - now)
-    return _with_anchor(swept(record, history, clock), jnp.where(paused, stopped, now))
+    return _with_anchor(swept(record, history, clock), where(paused, stopped, now))
 
 
 def _is_paused(record: Array) -> Array:

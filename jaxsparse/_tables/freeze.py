@@ -83,7 +83,8 @@ def freeze_rows(tx: optax.GradientTransformation, frozen: Tree) -> SparseTransfo
 
 
 def _flags(frozen: Tree, params: Params) -> Tables:
-    with jax.ensure_compile_time_eval():  # So that flags made from a table's length are not traced.
+    # So that flags made from a table's length are not traced.
+    with _backend.without_mesh(), jax.ensure_compile_time_eval():
         tables = chosen_tables(params, tree_for(frozen, params), "frozen")
         tables = {i: x._replace(given=jnp.asarray(x.given)) for i, x in tables.items()}
     for table in tables.values():
@@ -158,7 +159,7 @@ def _masked(tree: Tree, flags: dict[KeyPath, Array], value: float) -> Tree:
 
 
 def _where(flags: Array, frozen: Array | float, others: Array) -> Array:
-    return jnp.where(along_rows(flags, others), jnp.asarray(frozen, others.dtype), others)
+    return _backend.where(along_rows(flags, others), jnp.asarray(frozen, others.dtype), others)
 
 
 def _is_keyed(node: object) -> bool:
