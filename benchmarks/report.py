@@ -20,6 +20,7 @@ _COLOURS = {
     "floor": "0.75",
 }
 _COLOURS |= {"torch": "C3", "dense": "C5", "one call": "C0", "two calls": "C9", "plain": "C4"}
+_COLOURS |= {"rows": "C7", "raw ids": "C0"}
 
 
 def speedup(timings: dict[str, Any], name: str, peer: str | None = None) -> float:

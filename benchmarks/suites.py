@@ -1,6 +1,7 @@
 """The races, by suite."""
 
 import dataclasses
+import functools
 import gc
 import json
 import subprocess
@@ -13,10 +14,11 @@ import jax.numpy as jnp
 
 import jaxsparse
 
-from . import floor, frameworks, jax_steps, models, pooled_steps, torch_steps
+from . import floor, frameworks, id_maps, jax_steps, models, pooled_steps, torch_steps
 from .measure import Contender, race
 from .workloads import (
     BATCH_SWEEP,
+    CAPACITY_SWEEP,
     HISTORY,
     MANY,
     OTHER_SHAPES,
@@ -24,6 +26,7 @@ from .workloads import (
     RECSYS,
     SHARDED,
     SIX,
+    STREAM,
     TABLE_SWEEP,
     Batch,
     Workload,
@@ -147,6 +150,23 @@ def exact(rounds: int) -> Iterator[Result]:
     yield "exact adamw", RECSYS.name, _race(contenders, rounds)
 
 
+def raw_ids(rounds: int) -> Iterator[Result]:
+    for name, zipf in ("Zipf", True), ("uniform", False):
+        workload = dataclasses.replace(STREAM, zipf=zipf)
+        contenders = id_maps.lookups(workload, BACKENDS, torch_steps.HAS_FBGEMM)
+        yield "id lookup", name, _race(contenders, rounds)
+
+    def with_and_without(workload: Workload, batches: list[Batch], on: str) -> dict[str, Any]:
+        step = functools.partial(id_maps.streaming, workload, batches, on)
+        return _race({"rows": step(mapped=False), "raw ids": step(mapped=True)}, rounds)
+
+    for on in BACKENDS:
+        yield "id map step", on, with_and_without(STREAM, STREAM.batches(), on)
+    batches = CAPACITY_SWEEP[0].batches()  # The same for all, so that only the capacity differs.
+    for workload in CAPACITY_SWEEP:
+        yield "capacity sweep", workload.name, with_and_without(workload, batches, BACKENDS[0])
+
+
 def scaling(_: int) -> Iterator[Result]:
     output = subprocess.check_output([sys.executable, "-m", "benchmarks.scaling"], text=True)
     yield "devices", SHARDED.name, json.loads(output.splitlines()[-1])
@@ -164,6 +184,7 @@ SUITES: dict[str, Callable[[int], Iterator[Result]]] = {
         training,
         in_frameworks,
         exact,
+        raw_ids,
         scaling,
     )
 }

@@ -84,6 +84,8 @@ POOLED = (
 # The sizes of FBGEMM's published GPU benchmark, with its ten tables stacked.
 PUBLISHED = _pooled("published", [16_800_000], 128, 2**20, 1)
 SHARDED = _pooled("bags of 30", [1_000_000], 64, 2_048, 30)
+STREAM = _pooled("stream", [2_000_000], 64, 4_096, 16)
+CAPACITY_SWEEP = tuple(_pooled(f"{n}M rows", [n * 1_000_000], 16, 4_096, 16) for n in (1, 4, 16))
 OTHER_SHAPES = (
     _pooled("width 8", [4_000_000], 8, 4_096, 10),
     _pooled("width 48", [1_000_000], 48, 1_024, 30),
