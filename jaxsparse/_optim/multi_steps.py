@@ -23,7 +23,7 @@ class MultiStepsState(NamedTuple):
     """optax's first three fields, and the micro-batches so far.
 
     At a table, `acc_ids` is `[k, slots]` and `acc_grads` has a row for each of those. Elsewhere
-    `acc_ids` is empty and `acc_grads` is the sum.
+    `acc_grads` is the sum, and `acc_ids` is an unused scalar, since orbax saves no empty array.
     """
 
     mini_step: Array
@@ -101,7 +101,7 @@ class _Accumulator(NamedTuple):
         slots = tree_for(self.slots, params)
 
         def ids(_: Array, size: int | None) -> Array:
-            return jnp.full((0,) if size is None else (self.k, size), -1, jnp.int32)
+            return jnp.full(() if size is None else (self.k, size), -1, jnp.int32)
 
         def grads(param: Array, size: int | None) -> Array:
             param = jnp.asarray(stored(param))
@@ -174,7 +174,7 @@ def without_pending(
     """
 
     def kept(own: jax.tree_util.KeyPath, slots: Array) -> Array:
-        if own != path or not slots.size or not ids.size:
+        if own != path or not slots.ndim or not ids.size:
             return slots
         rows = slots // math.prod(shape[k : _sparse_ndim(shape)])
         return jnp.where(jnp.isin(rows, ids, method="binary_search"), -1, slots)
