@@ -14,7 +14,12 @@ import jaxsparse
 from tests.helpers import ROOT, assert_close, assert_same_bits
 from tests.stored import runs
 
-RELEASES = ["0.1.0"]
+RELEASES = ["0.1.0", "0.2.0"]
+# The first release that wrote each of these. All wrote the others.
+SINCE = dict.fromkeys(
+    ["multi_steps", "frozen_exact_adamw", "id_map", "counting_id_map", "keys", "per_row_Adam"],
+    "0.2.0",
+)
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 needs_torch = pytest.mark.skipif(not HAS_TORCH, reason="torch is not installed")
 if HAS_TORCH:
@@ -22,6 +27,16 @@ if HAS_TORCH:
 
     from tests.stored import torch_runs
 TORCH_RUNS = list(torch_runs.OPTIMIZERS) if HAS_TORCH else []
+
+
+def stored(*names):
+    """Runs a test on each name, from every release that wrote it."""
+    pairs = [
+        (release, name)
+        for name in names
+        for release in RELEASES[RELEASES.index(SINCE.get(name, RELEASES[0])) :]
+    ]
+    return pytest.mark.parametrize(("release", "name"), pairs, indirect=["release"])
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -53,14 +68,14 @@ def fresh(name):
     return params, runs.TRANSFORMATIONS[name]().init(params)
 
 
-@pytest.mark.parametrize("name", runs.TRANSFORMATIONS)
+@stored(*runs.TRANSFORMATIONS)
 def test_a_pickled_state_trains_on(release, name, backend):
     saved = unpickle(release, name)
     assert jax.tree.structure(saved) == jax.tree.structure(fresh(name))
     assert_close(runs.finish(name, *saved), expected(release, name))
 
 
-@pytest.mark.parametrize("name", runs.TRANSFORMATIONS)
+@stored(*runs.TRANSFORMATIONS)
 def test_a_checkpoint_trains_on(release, name):
     saved = restore(release, name, fresh(name))
     # A pickle holds a state's fields by position and a checkpoint by name.
@@ -73,6 +88,20 @@ def test_exact_adamw_was_saved_with_rows_left_behind(release):
     current, _ = jax.jit(jaxsparse.catch_up)(params, state)
     moved = np.abs(np.asarray(current["table"]) - np.asarray(params["table"])).max(axis=1) > 1e-3
     assert moved.tolist() == [True, True, False, False, True, True]
+
+
+@stored(*runs.ID_MAPS)
+def test_an_id_map_goes_on_to_give_the_same_rows(release, name, backend):
+    saved = restore(release, name, runs.ID_MAPS[name]())
+    assert saved.evictions > 0
+    assert_same_bits(saved, unpickle(release, name))
+    assert_same_bits(saved, runs.assign(runs.ID_MAPS[name](), runs.STEPS_BEFORE)[0])
+    assert_same_bits(runs.assign(saved, runs.STEPS_AFTER)[1], expected(release, name))
+
+
+@stored("keys")
+def test_raw_ids_keep_their_keys(release, name):
+    assert_same_bits(jaxsparse.encode_ids(runs.raw_ids(1)), expected(release, name))
 
 
 @pytest.mark.parametrize("form", ["pickle", "flattened", "checkpoint"])
@@ -105,7 +134,7 @@ def test_pickled_public_names_are_the_present_ones(release, package):
 
 
 @needs_torch
-@pytest.mark.parametrize("name", TORCH_RUNS)
+@stored(*TORCH_RUNS)
 def test_a_torch_state_dict_trains_on(release, name):
     model = torch_runs.initial_model()
     optimizer = torch_runs.OPTIMIZERS[name](model)
@@ -117,7 +146,7 @@ def test_a_torch_state_dict_trains_on(release, name):
 
 
 @needs_torch
-@pytest.mark.parametrize("name", [*TORCH_RUNS, "attached"])
+@stored(*TORCH_RUNS, "attached")
 def test_a_whole_torch_model_and_optimizer_train_on(release, name):
     saved = torch.load(release / "jaxsparse_torch" / f"{name}.whole.pt", weights_only=False)
     assert_close(torch_runs.finish(*saved), expected(release, name, "jaxsparse_torch"))

@@ -38,6 +38,13 @@ TRANSFORMATIONS = {
         jaxsparse.scale_by_learning_rate(0.1),
     ),
     "lift": lambda: jaxsparse.lift(optax.rmsprop(0.1, momentum=0.5)),
+    "multi_steps": lambda: jaxsparse.MultiSteps(
+        jaxsparse.adam(0.1), 2, slots={"table": 3, "plain": 3, "bias": None}
+    ),
+    "frozen_exact_adamw": lambda: jaxsparse.freeze_rows(
+        jaxsparse.exact_adamw(0.1, weight_decay=0.2),
+        {"table": np.arange(6) % 5 == 0, "plain": None, "bias": None},
+    ),
 }
 
 
@@ -73,9 +80,34 @@ def train(name, params, state, batches):
 def finish(name, params, state):
     """The parameters at the end of the run, as one vector."""
     params, state = train(name, params, state, AFTER)
-    if name == "exact_adamw":
+    if name.endswith("exact_adamw"):
         params, state = jax.jit(lambda *args: jaxsparse.catch_up(*args))(params, state)
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
+
+
+ID_MAPS = {
+    "id_map": lambda: jaxsparse.IdMap(70),
+    "counting_id_map": lambda: jaxsparse.IdMap(70, min_count=2),
+}
+
+
+def raw_ids(step):
+    """Strings and integers, from a window that slides, so that some return and some are evicted."""
+    window = range(10 * step, 10 * step + 25)
+    return [*(f"né {i}" for i in window), *(i << 40 for i in window[::2]), -step]
+
+
+def assign(id_map, steps):
+    """The map after those steps, and the rows and the fresh rows of each."""
+    results = []
+    for step in steps:
+        *given, id_map = _assign(id_map, jaxsparse.encode_ids(raw_ids(step)))
+        results.append(given)
+    return id_map, np.array(results)
+
+
+_assign = jax.jit(lambda id_map, keys: id_map.assign(keys))
+STEPS_BEFORE, STEPS_AFTER = range(7), [7, 5, 0, 8, 0]
 
 
 def sparse_values():

@@ -23,6 +23,7 @@ OPTIMIZERS = {
     "named_OptaxOptimizer": lambda m: jaxsparse_torch.OptaxOptimizer(
         m.named_parameters(), jaxsparse.partial_rowwise_adam, learning_rate=0.1
     ),
+    "per_row_Adam": lambda m: jaxsparse_torch.Adam(m.parameters(), lr=0.1, per_row_count=True),
 }
 
 

@@ -5,7 +5,6 @@ saved part of the way through and then finished without loading anything, which 
 that a resumed run must reach.
 """
 
-import importlib.metadata
 import pathlib
 import pickle
 import tarfile
@@ -28,6 +27,11 @@ def write_jax(folder):
         saved[name] = runs.train(name, params, build().init(params), runs.BEFORE)
         expected[name] = runs.finish(name, *saved[name])
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(saved[name]))
+    for name, build in runs.ID_MAPS.items():
+        saved[name], _ = runs.assign(build(), runs.STEPS_BEFORE)
+        _, expected[name] = runs.assign(saved[name], runs.STEPS_AFTER)
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(saved[name]))
+    expected["keys"] = jaxsparse.encode_ids(runs.raw_ids(1))
     for name, value in runs.sparse_values().items():
         # orbax saves the leaves of a SparseRows, but cannot restore their index dtype.
         saved[name], expected[name] = (value.indices, value.values), runs.step_on(value)
@@ -37,6 +41,8 @@ def write_jax(folder):
     with ocp.StandardCheckpointer() as checkpointer:
         for name, tree in saved.items():
             checkpointer.save(folder / f"{name}.orbax", {"saved": tree})
+    for marker in folder.glob("*.orbax/commit_success.txt"):
+        marker.write_text("")  # It names the temporary folder.
     np.savez(folder / "expected.npz", **expected)
 
 
@@ -64,7 +70,7 @@ def without_owner(member):
 
 
 def main():
-    path = pathlib.Path(__file__).with_name(f"{importlib.metadata.version('jaxsparse')}.tar.xz")
+    path = pathlib.Path(__file__).with_name(f"{jaxsparse.__version__}.tar.xz")
     with tempfile.TemporaryDirectory() as work, tarfile.open(path, "x:xz") as archive:
         for package, write in (jaxsparse, write_jax), (jaxsparse_torch, write_torch):
             folder = pathlib.Path(work, package.__name__)

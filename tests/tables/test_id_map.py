@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import jaxsparse
 from jaxsparse import IdMap, encode_ids
+from tests.backend.test_kernels import each_instruction_set
 from tests.helpers import assert_same_bits, compile_as_users_do, extra_bytes, zipf_batches
 from tests.tables.model import Model
 
@@ -78,10 +79,10 @@ def test_a_large_map_has_the_same_bits_on_both_back_ends(native, monkeypatch):
             results.append(given)
         return results, id_map
 
-    on_kernels = run()
-    assert on_kernels[1].evictions > 5000
+    on_kernels = [run() for _ in each_instruction_set()]
+    assert on_kernels[0][1].evictions > 5000
     monkeypatch.setenv("JAXSPARSE_CPU_BACKEND", "xla")
-    assert_same_bits(run(), on_kernels)
+    assert_same_bits([run()] * len(on_kernels), on_kernels)
 
 
 @pytest.mark.parametrize("kind", VOCABULARIES)
