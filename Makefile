@@ -17,13 +17,16 @@ SHARDED = $(shell grep -rl --include="test_*.py" mark.four_devices tests)
 # pytest exits with 5 if ARGS selects none of a command's tests.
 OR_NO_TESTS = $(if $(ARGS),|| [ $$? = 5 ])
 
-.PHONY: demo recommender test test-frameworks docs coverage bench lint gpu-compile gpu-check gpu-check-packages
+.PHONY: demo recommender streaming test test-frameworks docs coverage bench lint gpu-compile gpu-check gpu-check-packages
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python examples/text_classifier.py $(ARGS)
 
 recommender: $(VENV)/.flax
 	$(VENV)/bin/python examples/recommender.py $(ARGS)
+
+streaming: $(VENV)/.orbax
+	$(VENV)/bin/python examples/streaming_text.py $(ARGS)
 
 # JAX can be given virtual devices only before it starts, so sharding has a command of its own.
 test: $(VENV)/.test
@@ -89,6 +92,10 @@ $(VENV)/.frameworks: requirements-frameworks.txt | $(VENV)/.test
 
 $(VENV)/.flax: | $(VENV)/.package
 	$(PIP) flax $(PACKAGES)
+	@touch $@
+
+$(VENV)/.orbax: | $(VENV)/.package
+	$(PIP) orbax-checkpoint $(PACKAGES)
 	@touch $@
 
 $(VENV)/.docs: requirements-docs.txt | $(VENV)/bin/python

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxsparse
 import launcher
+from options import positive
 
 WIDTH, BATCH, BAG = 32, 240, 4
 tx = optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adam(0.02))
@@ -76,12 +77,6 @@ def train(args: argparse.Namespace) -> None:
                 manager.wait_until_finished()
                 say(f"step {number}: loss {float(value):.4f}, saved")
     say(f"finished; the checkpoints are in {args.checkpoints}")
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
-    return int(text)
 
 
 def main() -> None:

@@ -20,9 +20,9 @@ from text_task import LEARNING_RATE, ROWS, WIDTH, Split, Task
 Params = dict[str, Array]
 
 
-def initial(classes: int) -> Params:
+def initial(classes: int, rows: int = ROWS) -> Params:
     head = jax.random.normal(jax.random.key(0), (WIDTH, classes)) / WIDTH**0.5
-    return {"table": jnp.zeros((ROWS, WIDTH)), "head": head, "bias": jnp.zeros(classes)}
+    return {"table": jnp.zeros((rows, WIDTH)), "head": head, "bias": jnp.zeros(classes)}
 
 
 @jax.jit

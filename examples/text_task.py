@@ -1,4 +1,4 @@
-"""What the text classifiers share: the command line, hashed features, batches and the plot."""
+"""What the text classifiers share: the command line, features, batches and the plot."""
 
 import argparse
 import itertools
@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import text_files
+from options import positive
 from tables import DataError
 
 ROWS, WIDTH, BATCH = 2**20, 64, 64
@@ -40,6 +41,12 @@ class Task(NamedTuple):
 def from_command_line(
     description: str | None, plot: str, argv: Sequence[str] | None = None
 ) -> Task:
+    args, corpus, names = read(command_line(description, plot), argv)
+    train, test = (_encode(split, names) for split in corpus)
+    return Task(train, test, len(names), args.epochs, args.plot)
+
+
+def command_line(description: str | None, plot: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--data",
@@ -48,11 +55,16 @@ def from_command_line(
     )
     parser.add_argument("--text-column", help="the name of the column of text")
     parser.add_argument("--label-column", help="the name of the column of labels")
-    parser.add_argument("--epochs", type=int, default=8, help="default: %(default)s")
+    parser.add_argument("--epochs", type=positive, default=8, help="default: %(default)s")
     parser.add_argument("--plot", type=pathlib.Path, default=plot, help="default: %(default)s")
+    return parser
+
+
+def read(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None = None
+) -> tuple[argparse.Namespace, text_files.Corpus, list[str]]:
+    """The options, the texts that they name, and the labels in order."""
     args = parser.parse_args(argv)
-    if args.epochs < 1:
-        parser.error("--epochs must be at least 1")
     if args.plot.suffix not in (".png", ".svg", ".pdf"):
         parser.error("--plot must end in .png, .svg or .pdf")
     try:
@@ -61,28 +73,38 @@ def from_command_line(
     except (DataError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
     names = sorted({label for split in corpus for _, label in split})
-    train, test = (_encode(split, names) for split in corpus)
     print(
-        f"{len(train.labels)} training and {len(test.labels)} held-out texts, {len(names)} labels"
+        f"{len(corpus.train)} training and {len(corpus.test)} held-out texts, {len(names)} labels"
     )
-    return Task(train, test, len(names), args.epochs, args.plot)
+    return args, corpus, names
+
+
+def ngrams(text: str) -> list[str]:
+    """A text's words and pairs of words."""
+    words = re.findall(r"\w+", text.casefold())
+    pairs = map(" ".join, itertools.pairwise(["^", *words, "$"]))
+    return list(dict.fromkeys([*words, *pairs]))[:MAX_FEATURES]
 
 
 def features(text: str) -> list[int]:
-    """The rows of a text's words and pairs of words."""
-    words = re.findall(r"\w+", text.casefold())
-    pairs = map(" ".join, itertools.pairwise(["^", *words, "$"]))
-    grams = dict.fromkeys([*words, *pairs])
-    return [zlib.crc32(gram.encode(errors="replace")) % ROWS for gram in grams][:MAX_FEATURES]
+    return [zlib.crc32(gram.encode(errors="replace")) % ROWS for gram in ngrams(text)]
+
+
+def label_numbers(examples: list[text_files.Example], names: list[str]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(names)}
+    return np.array([numbers[label] for _, label in examples], np.int32)
+
+
+def draws(examples: int, features: int, epoch: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Shuffled batches of one size: which examples each has, and which features it drops."""
+    rng = np.random.default_rng(epoch)
+    for picks in np.resize(rng.permutation(examples), (-(-examples // BATCH), BATCH)):
+        yield picks, rng.random((BATCH, features)) < DROPOUT
 
 
 def batches(split: Split, epoch: int) -> Iterator[Split]:
-    """Shuffled batches of one size, in which some features are dropped by turning into padding."""
-    rng = np.random.default_rng(epoch)
-    order = rng.permutation(len(split.labels))
-    for picks in np.resize(order, (-(-len(order) // BATCH), BATCH)):
-        ids = split.ids[picks]
-        yield Split(np.where(rng.random(ids.shape) < DROPOUT, -1, ids), split.labels[picks])
+    for picks, dropped in draws(len(split.ids), split.ids.shape[1], epoch):
+        yield Split(np.where(dropped, -1, split.ids[picks]), split.labels[picks])
 
 
 def chunks(split: Split) -> Iterator[Split]:
@@ -109,5 +131,4 @@ def _encode(examples: list[text_files.Example], names: list[str]) -> Split:
     ids = np.full((len(rows), max(map(len, rows))), -1, np.int32)
     for padded, row in zip(ids, rows, strict=True):
         padded[: len(row)] = row
-    numbers = {name: number for number, name in enumerate(names)}
-    return Split(ids, np.array([numbers[label] for _, label in examples], np.int32))
+    return Split(ids, label_numbers(examples, names))

@@ -14,7 +14,7 @@ import pytest
 
 import knowledge_graph
 import text_task
-from tests.helpers import ROOT, assert_close, run_python
+from tests.helpers import ROOT, assert_close, assert_same_bits, run_python
 from triples import Graph
 
 
@@ -30,20 +30,47 @@ def run_here(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def reviews(tmp_path):
+    rows = (f"word{i % 7} {'good' if i % 2 else 'bad'} thing,{i % 2}\n" for i in range(140))
+    (tmp_path / "data.csv").write_text("text,label\n" + "".join(rows))
+    return "--data", tmp_path / "data.csv", "--plot", tmp_path / "curve.png"
+
+
 @pytest.mark.parametrize(
     ("script", "epochs"),
     [("text_classifier", 4), ("text_classifier_torch", 20), ("compare_adamw", 4)],
 )
-def test_a_text_classifier_learns_and_plots(script, epochs, tmp_path, run_here, monkeypatch):
+def test_a_text_classifier_learns_and_plots(
+    script, epochs, reviews, tmp_path, run_here, monkeypatch
+):
     if "torch" in script and importlib.util.find_spec("torch") is None:
         pytest.skip("needs torch")
-    rows = (f"word{i % 7} {'good' if i % 2 else 'bad'} thing,{i % 2}\n" for i in range(140))
-    (tmp_path / "data.csv").write_text("text,label\n" + "".join(rows))
-    options = "--data", tmp_path / "data.csv", "--plot", tmp_path / "curve.png", "--epochs", epochs
     # The demo runs as users run it. The others share its set-up, and make do with a short table.
     run = run_python if script == "text_classifier" else run_here
     monkeypatch.setattr(text_task, "ROWS", 2**12)
-    assert "100.0%" in run(f"examples/{script}.py", *options)
+    assert "100.0%" in run(f"examples/{script}.py", *reviews, "--epochs", epochs)
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_resumed_stream_ends_with_the_same_bits(reviews, tmp_path, run_here):
+    def run(folder, epochs, rows=300):
+        options = "--checkpoints", tmp_path / folder, "--epochs", epochs, "--rows", rows
+        return run_here("examples/streaming_text.py", *reviews, *options)
+
+    lines = (f"word{i} {'good' if i % 2 else 'bad'},{i % 2}\n" for i in range(140))
+    (tmp_path / "data.csv").write_text("text,label\n" + "".join(lines))  # Too many n-grams to hold.
+    assert re.search(r"epoch 4: 100.0%, with \d+ n-grams held and [1-9]", run("whole", 4))
+    run("stopped", 2)
+    with pytest.raises(SystemExit, match="had other --rows"):
+        run("stopped", 4, rows=301)
+    assert "resumed after epoch 2" in run("stopped", 4)
+    assert_same_bits(saved(tmp_path / "stopped", 4), saved(tmp_path / "whole", 4))
+
+
+def test_hashing_is_compared_with_id_maps(reviews, tmp_path, run_here):
+    output = run_here("examples/compare_hashing.py", *reviews, "--rows", 24, "--epochs", 10)
+    assert "34 distinct n-grams" in output and "| 24 | 100.0% | 100.0% | 100.0% |" in output
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -81,15 +108,15 @@ def sharded(folder, processes, devices, steps=50):
     ]
 
 
-def saved(folder):
+def saved(folder, step=50):
     with ocp.CheckpointManager(folder, item_handlers=ocp.StandardCheckpointHandler()) as manager:
-        assert manager.latest_step() == 50
+        assert manager.latest_step() == step
         here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here),
-            manager.item_metadata(50).tree,
+            manager.item_metadata(step).tree,
         )
-        return manager.restore(50, args=ocp.args.StandardRestore(shapes))
+        return manager.restore(step, args=ocp.args.StandardRestore(shapes))
 
 
 def test_processes_match_one_device_also_through_a_kill_and_a_restart(tmp_path, monkeypatch):
