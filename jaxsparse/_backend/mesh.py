@@ -224,7 +224,7 @@ def _on_automatic_axes(
         whole = NamedSharding(mesh, PartitionSpec())
         shared, returned = (jax.tree.map(lambda _: whole, x) for x in (arguments[1], results[0]))
         outputs = returned, [inputs[i] for i in written]
-        return mesh, functools.partial(local, layout), outputs, (inputs, shared)
+        return mesh, per_device(local, layout), outputs, (inputs, shared)
 
     factors = [[f"cut{dim}" for dim in range(dims)] for dims in cut]
 
@@ -236,6 +236,19 @@ def _on_automatic_axes(
     call = custom_partitioning(lambda tables, operands: local(Layout(), tables, operands))
     call.def_partition(partition, sharding_rule=rule)
     return call(tables, operands)
+
+
+def per_device(function: Callable[..., Tree], *first: object) -> Callable[..., Tree]:
+    """For a custom partitioning, whose function JAX traces as it compiles, under the user's mesh.
+
+    With explicit axes there, JAX 0.12 would annotate each operation, too late for XLA to remove that.
+    """
+
+    def run(*args: Tree) -> Tree:
+        with without_mesh():
+            return function(*first, *args)
+
+    return run
 
 
 def sharding_rule(

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from .._types import Tree
 from . import protocol
 from .job import Bags
-from .mesh import Layout, sharding_rule
+from .mesh import Layout, per_device, sharding_rule
 from .shard import Shard
 
 
@@ -63,7 +63,7 @@ def _on_automatic_axes(bags: Bags) -> Array:
     def partition(mesh: Mesh, arguments: Tree, _: Tree) -> tuple[Any, ...]:
         layout, *specs = _placed(arguments[0])
         inputs, output = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
-        return mesh, functools.partial(_on_shard, layout), output, (inputs,)
+        return mesh, per_device(_on_shard, layout), output, (inputs,)
 
     batch = [f"bag{dim}" for dim in range(_batch_dims(bags))]
     table = [f"cut{dim}" for dim in range(bags.table.ndim)]
