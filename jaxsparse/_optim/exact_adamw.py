@@ -205,8 +205,23 @@ def catch_up(params: Params, state: State, rows: Tree = None) -> tuple[Params, S
         for i in places:
             if rows is None:
                 _check_history(nodes[i].history)
-            params, nodes[i] = _catch_up(params, nodes[i], rows)
+            mu = nodes[i].mu
+            own, nodes[i] = _catch_up(_unless_masked(mu, params, mu), nodes[i], rows)
+            params = _unless_masked(mu, own, params)
     return params, structure.unflatten(nodes)
+
+
+def _unless_masked(mu: Tree, own: Tree, others: Tree) -> Tree:
+    """`own`, but `others` where a partition has masked `mu`, which it may do to a whole subtree."""
+
+    def is_masked(x: Tree) -> bool:
+        return isinstance(x, optax.MaskedNode)
+
+    return jax.tree.map(
+        lambda x, a, b: b if is_masked(x) else a,
+        *(mu, own, others),
+        is_leaf=lambda x: x is None or is_masked(x),
+    )
 
 
 def _check_history(history: Array) -> None:
@@ -230,7 +245,7 @@ def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree,
     changes: list[Array | SparseRows | None] = [None] * len(leaves)
     jobs: dict[int, Job] = {}
     for i, ((path, leaf), ids) in enumerate(zip(pairs, wanted, strict=True)):
-        if leaf is None or ids is None or isinstance(mu[i], optax.MaskedNode):
+        if leaf is None or ids is None:
             continue
         name, param = jax.tree_util.keystr(path), stored(leaf)
         tables: tuple[Array, ...] = mu[i], nu[i], owed[i]

@@ -119,6 +119,17 @@ def test_it_works_behind_clipping_and_inside_wrappers():
     )
 
 
+@pytest.mark.parametrize("rows", [None, {"tables": {"a": np.arange(2)}, "head": None}])
+def test_rows_catch_up_where_labels_name_whole_subtrees(rows):
+    params = {"tables": {"a": jnp.ones(2)}, "head": {"w": jnp.ones(2), "b": jnp.ones(())}}
+    rules = {"tables": jaxsparse.exact_adamw(0.5, weight_decay=0.5), "head": jaxsparse.sgd(1.0)}
+    tx = optax.partition(rules, {"tables": "tables", "head": "head"})
+    grads = {**params, "tables": {"a": SparseRows([-1], [0.0], (2,))}}
+    _, state = jax.jit(tx.update)(grads, tx.init(params), params)
+    current, _ = jax.jit(jaxsparse.catch_up)(params, state, rows)
+    assert_close(current, {**params, "tables": {"a": np.full(2, 0.75)}})
+
+
 def test_update_catches_up_by_itself_and_takes_none_as_zero():
     ours, theirs = (build(0.1, weight_decay=0.5) for build in (jaxsparse.exact_adamw, optax.adamw))
     table = jnp.asarray(normal(0, 3, 2, 4))
