@@ -162,8 +162,10 @@ def raw_ids(rounds: int) -> Iterator[Result]:
 
     for on in BACKENDS:
         yield "id map step", on, with_and_without(STREAM, STREAM.batches(), on)
-    batches = CAPACITY_SWEEP[0].batches()  # The same for all, so that only the capacity differs.
+    first = CAPACITY_SWEEP[0].batches()  # The same for all, spread over each table as a map would.
     for workload in CAPACITY_SWEEP:
+        stride = workload.rows[0] // CAPACITY_SWEEP[0].rows[0]
+        batches = [[x._replace(ids=x.ids * stride) for x in batch] for batch in first]
         yield "capacity sweep", workload.name, with_and_without(workload, batches, BACKENDS[0])
 
 
