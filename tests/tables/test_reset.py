@@ -100,20 +100,20 @@ def test_exact_adamw_charges_a_new_row_from_its_arrival_on(backend):
 
 
 def test_growing_lets_no_record_be_overtaken_by_the_clock():
-    """The last row's turn to be swept would always be just out of reach."""
+    """Row 2047's turn to be swept moves from step 2047 to 3071 to 4778, each time just before it."""
     tx, table = jaxsparse.exact_adamw(1e-2, weight_decay=1e-2), jnp.ones(2048)
 
     @jax.jit
-    def idle(table, state):
+    def idle(table, state, steps):
         def step(_, x):
             return jaxsparse.apply_gradients(tx, SparseRows([-1], [0.0], table.shape), x[1], x[0])
 
-        return jax.lax.fori_loop(0, 2040, step, (table, state))
+        return jax.lax.fori_loop(0, steps, step, (table, state))
 
-    table, state = idle(table, tx.init(table))
-    for _ in range(2):
-        table, state = idle(*grow(tx, table, state, jnp.ones(2048)))
-    expected = (1 - 1e-4) ** np.repeat([6120, 4080, 2040], 2048)
+    table, state = idle(table, tx.init(table), 2040)
+    for steps in 1020, 2040:
+        table, state = idle(*grow(tx, table, state, jnp.ones(2048)), steps)
+    expected = (1 - 1e-4) ** np.repeat([5100, 3060, 2040], 2048)
     assert_close(catch_up(table, state)[0], expected, rtol=1e-4)
 
 
