@@ -46,6 +46,7 @@ nav:
       - semantics.md
       - gradients.md
       - pooling.md
+      - raw-ids.md
       - optax.md
       - exact-adamw.md
       - scaling.md

@@ -1,4 +1,4 @@
-"""An id map in plain Python, one id at a time, written from the description in the manual."""
+"""An id map in plain Python, one id at a time, by the rules in docs/raw-ids.md."""
 
 WORD = 2**32
 
