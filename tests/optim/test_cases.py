@@ -155,5 +155,5 @@ def test_other_mistakes_say_what_to_do():
         jaxsparse.rowwise_adagrad(0.1),
         jaxsparse.lift(optax.adam(0.1)),
     ):
-        with pytest.raises(ValueError, match="resize its state"):
+        with pytest.raises(ValueError, match="and its state, use jaxsparse.grow"):
             tx.update(rows([1]), tx.init(table[:5]), table)
