@@ -7,6 +7,7 @@ from jax.experimental.sparse import BCOO
 
 import jaxsparse
 from jaxsparse import SparseRows, catch_up, grow, reset_rows
+from tests.backend.test_kernels import each_instruction_set
 from tests.helpers import (
     TABLE,
     TABLE_BYTES,
@@ -138,6 +139,21 @@ def test_stacked_tables_vectors_and_repeated_ids(backend, dtype):
         assert_same_bits(new[name], params[name].at[at].set(3))
         assert_same_bits(state[0].mu[name], jnp.asarray(old[0].mu[name]).at[at].set(0))
         assert_same_bits(state[0].nu[name], jnp.asarray(old[0].nu[name]).at[at].set(0))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("padding", [0.0, 0.95])
+def test_many_rows_are_written_whole_by_any_thread(native, padding):
+    rng, tx, table = np.random.default_rng(0), jaxsparse.sgd(0.1), np.zeros((1001, 16), np.float32)
+    ids = np.where(rng.random(5003) < padding, -1, rng.integers(0, 1010, 5003))
+    ids[[0, -1]] = 0, 1000
+    values, expected = normal(0, 5003, 16), table.copy()
+    for id_, row in zip(ids, values, strict=True):
+        if 0 <= id_ < len(table):
+            expected[id_] = row
+    for _ in each_instruction_set():
+        written, _ = reset_rows(tx, table, tx.init(table), jnp.array(ids), values)
+        assert_same_bits(written, expected)
 
 
 def test_nothing_to_do_changes_nothing():

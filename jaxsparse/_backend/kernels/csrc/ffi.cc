@@ -181,14 +181,15 @@ ffi::Error DotRowArrays(ffi::ThreadPool threads, ffi::AnyBuffer table, Ids ids,
   });
 }
 
-ffi::Error OverwriteArrays(ffi::AnyBuffer table, Ids ids, ffi::AnyBuffer values,
-                           ffi::Result<ffi::AnyBuffer> written) {
+ffi::Error OverwriteArrays(ffi::ThreadPool threads, ffi::AnyBuffer table, Ids ids,
+                           ffi::AnyBuffer values, ffi::Result<ffi::AnyBuffer> written) {
   return Guarded([&] {
     CheckAliased(table.untyped_data(), written->untyped_data());
     const int64_t given = values.dimensions()[0], row_bytes = values.size_bytes() / given;
-    Overwrite(static_cast<char*>(table.untyped_data()), table.size_bytes() / row_bytes, row_bytes,
-              ids.typed_data(), ids.element_count(), static_cast<char*>(values.untyped_data()),
-              given == 1);
+    const int64_t rows = table.size_bytes() / row_bytes, count = ids.element_count();
+    Overwrite({static_cast<char*>(table.untyped_data()), rows, row_bytes, ids.typed_data(), count,
+               static_cast<char*>(values.untyped_data()), given == 1},
+              PoolOf(threads));
   });
 }
 
@@ -250,9 +251,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_dot_rows, DotRowArrays,
                                   .Arg<Ids>()
                                   .Ret<ffi::AnyBuffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    jaxsparse_overwrite, OverwriteArrays,
-    ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ids>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_overwrite, OverwriteArrays,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Ids>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_find, FindArrays,
                               ffi::Ffi::Bind()

@@ -8,6 +8,7 @@
 #include "instruction_set.h"
 #include "prefetch.h"
 #include "scramble.h"
+#include "select.h"
 
 namespace jaxsparse {
 namespace {
@@ -140,14 +141,10 @@ int32_t BestSlot(const HashTable& table, const Buckets& buckets, uint32_t stamp)
 uint32_t Place(const HashTable table, const uint32_t* keys, const bool* wanted, int64_t count,
                uint32_t stamp, int32_t* slots, int32_t* fresh) {
   uint32_t evictions = 0, missing[2 * kBlock];
-  int32_t places[kBlock];
-  for (int64_t next = 0; next < count;) {
-    int64_t size = 0;
-    for (; next < count && size < kBlock; ++next) {
-      places[size] = next;
-      size += wanted[next] & (slots[next] < 0);
-    }
-    for (int64_t i = 0; i < size; ++i) std::copy_n(keys + 2ll * places[i], 2, missing + 2 * i);
+  const auto* flags = reinterpret_cast<const unsigned char*>(wanted);  // GCC vectorizes no bools.
+  const auto is_missing = [&](int64_t i) { return (flags[i] != 0) & (slots[i] < 0); };
+  ForEachSelection<kBlock>(count, is_missing, [&](const int64_t* places, int64_t size) {
+    for (int64_t i = 0; i < size; ++i) std::copy_n(keys + 2 * places[i], 2, missing + 2 * i);
     const auto ask = [&](uint32_t first) {
       PrefetchKeys(table, first);
       PrefetchStamps(table, first);
@@ -161,7 +158,7 @@ uint32_t Place(const HashTable table, const uint32_t* keys, const bool* wanted, 
       table.stamps[slot] = stamp;
       std::copy_n(missing + 2 * turn, 2, table.keys + 2 * slot);
     });
-  }
+  });
   return evictions;
 }
 

@@ -1,0 +1,31 @@
+// Picking a few items out of many, to know which of them come next.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxsparse {
+
+// Calls f(places, size) on lists of at most kMost of the i below `count` that are picked(i), in
+// order. `picked` must have no conditions, so that it is vectorized.
+template <int64_t kMost, class Picked, class F>
+void ForEachSelection(int64_t count, const Picked& picked, const F& f) {
+  constexpr uint32_t kBits = 32;
+  static_assert(kMost >= kBits);
+  int64_t places[kMost];
+  for (int64_t next = 0; next < count;) {
+    int64_t size = 0;
+    for (; next < count && size + kBits <= kMost; next += kBits) {
+      uint32_t mask = 0;
+      if (next + kBits <= count) {
+#pragma GCC unroll 2
+        for (uint32_t i = 0; i < kBits; ++i) mask |= uint32_t(picked(next + i)) << i;
+      } else {
+        for (uint32_t i = 0; next + i < count; ++i) mask |= uint32_t(picked(next + i)) << i;
+      }
+      for (; mask != 0; mask &= mask - 1) places[size++] = next + __builtin_ctz(mask);
+    }
+    f(places, size);
+  }
+}
+
+}  // namespace jaxsparse
