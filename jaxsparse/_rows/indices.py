@@ -72,6 +72,7 @@ def narrow(ids: Array, size: int) -> Array:
 
 def ravel(indices: Array | np.ndarray, sparse_shape: Sequence[int]) -> Array:
     """Row numbers for `[nnz, k]` indices. Padding in any dimension gives one outside the table."""
+    count_rows(sparse_shape)
     if isinstance(indices, np.ndarray):
         for column, size in zip(indices.T, sparse_shape, strict=True):
             check_range(column, size, "indices", highest=size)

@@ -171,6 +171,16 @@ def test_resetting_is_in_place(backend, name):
     assert extra_bytes(compile_as_users_do(lowered)) < TABLE_BYTES / 500
 
 
+@pytest.mark.parametrize("shape", [(2**31, 1), (2**16, 2**16 + 1, 1)])
+def test_more_rows_than_an_int32_can_number_are_refused(shape):
+    tx, ids = jaxsparse.sgd(0.1), (jnp.array([1]),) * (len(shape) - 1)
+    with pytest.raises(ValueError, match="Split the table"):
+        jax.eval_shape(
+            lambda table: reset_rows(tx, table, tx.init(table), ids, 0.0),
+            jax.ShapeDtypeStruct(shape, jnp.float32),
+        )
+
+
 ADAM, LBFGS = jaxsparse.adam(0.1), optax.lbfgs()
 BY_SIZE = optax.partition(
     {"big": ADAM, "small": jaxsparse.sgd(0.1)}, lambda p: "big" if len(p) > 11 else "small"
