@@ -27,9 +27,10 @@ if(NOT EXISTS "${XLA_INCLUDE_DIR}/xla/ffi/api/ffi.h")
   return()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS jaxsparse/_backend/kernels/csrc/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS jaxsparse/_backend/kernels/csrc/*.cc)
 add_library(kernels MODULE ${sources})
 target_compile_features(kernels PRIVATE cxx_std_17)
+target_include_directories(kernels PRIVATE jaxsparse/_backend/kernels/csrc)
 target_include_directories(kernels SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 # Without contraction every instruction set rounds alike. The others let loops vectorize.
 target_compile_options(kernels PRIVATE

@@ -17,11 +17,10 @@ from ._backend import (
 )
 from ._backend.kernels.dlpack import HostRuntime, has_kernel
 from ._backend.pages import prefer_huge_pages
-from ._optim import skipped_steps
 from ._optim.adagrad import ADAGRAD_EPS_OUTSIDE
 from ._optim.adam import ADAM, AMSGRAD, PER_ROW_ADAM, bias_corrections
-from ._optim.averages import EmaWeights
-from ._optim.exact_adamw import EXACT_ADAMW, ExactAdamWState
+from ._optim.core.averages import EmaWeights
+from ._optim.exact_adamw import EXACT_ADAMW, ExactAdamWState, skipped_steps
 from ._optim.rowwise_adagrad import ROWWISE_ADAGRAD
 from ._optim.sgd import MOMENTUM, NESTEROV_MOMENTUM
 from ._rows import SparseRows

@@ -9,9 +9,9 @@ from torch.optim.optimizer import ParamsT
 
 from jaxsparse._interop import ADAGRAD_EPS_OUTSIDE, ROWWISE_ADAGRAD, Slot, Step
 
-from ._base import Group, State, options
-from ._gradients import CooGrad, weights_of
-from ._named import NamedOptimizer, dense_counts, nonzero, real_rows
+from ._optimizer.base import Group, State, options
+from ._optimizer.named import NamedOptimizer, dense_counts, nonzero, real_rows
+from ._tensors.gradients import CooGrad, weights_of
 
 
 class _Accumulating(NamedOptimizer):

@@ -20,9 +20,9 @@ from jaxsparse._interop import (
     bias_corrections,
 )
 
-from ._base import Group, State, options
-from ._gradients import CooGrad
-from ._named import NamedOptimizer, dense_counts, nonzero, real_rows, renamed
+from ._optimizer.base import Group, State, options
+from ._optimizer.named import NamedOptimizer, dense_counts, nonzero, real_rows, renamed
+from ._tensors.gradients import CooGrad
 
 MOMENTS = renamed(ADAM, "exp_avg", "exp_avg_sq")
 _COUNTED = renamed(PER_ROW_ADAM, "exp_avg", "exp_avg_sq", "row_count")

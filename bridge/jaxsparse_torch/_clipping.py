@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
 
-from . import _pooling
-from ._gradients import CooGrad, arithmetic_dtype, gradient_of, plain, weights_of
-from ._portable import coalesced
+from ._engine import lookup as _pooling
+from ._engine.portable import coalesced
+from ._tensors.gradients import CooGrad, arithmetic_dtype, gradient_of, plain, weights_of
 
 
 @torch.compiler.disable

@@ -12,9 +12,9 @@ from torch.utils.dlpack import DLDeviceType
 from jaxsparse import SparseRows, is_sparse
 from jaxsparse._interop import Entries, entries_of, sparse_rows_of
 
-from . import _runtime
-from ._checks import check_storage, readable
-from ._gradients import CooGrad, plain
+from ._tensors import runtime as _runtime
+from ._tensors.checks import check_storage, readable
+from ._tensors.gradients import CooGrad, plain
 
 
 def to_jax(tensor: Tensor) -> jax.Array | SparseRows:

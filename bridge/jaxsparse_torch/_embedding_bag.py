@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from . import _pooling
-from ._checks import FLOATS, check_tensor
-from ._gradients import arithmetic_dtype
-from ._pooling import INTEGERS, Bags, suits_kernels
+from ._engine import lookup as _pooling
+from ._engine.lookup import INTEGERS, Bags, suits_kernels
+from ._tensors.checks import FLOATS, check_tensor
+from ._tensors.gradients import arithmetic_dtype
 
 
 class EmbeddingBag(nn.EmbeddingBag):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._clipping import summed_rows
-from ._gradients import CooGrad
+from ._tensors.gradients import CooGrad
 
 
 def enable_sparse_clipping() -> None:

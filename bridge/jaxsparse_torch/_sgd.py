@@ -9,8 +9,8 @@ from torch.optim.sgd import sgd as torch_sgd
 
 from jaxsparse._interop import IDENTITY, MOMENTUM, NESTEROV_MOMENTUM, EmaWeights, Slot, Step
 
-from ._base import Group, State, options
-from ._named import NamedOptimizer, PlannedStep, nonzero, renamed
+from ._optimizer.base import Group, State, options
+from ._optimizer.named import NamedOptimizer, PlannedStep, nonzero, renamed
 
 
 class SGD(NamedOptimizer):

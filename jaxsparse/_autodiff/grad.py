@@ -19,11 +19,11 @@ from .._masks import flagged_parts
 from .._rows import SparseRows
 from .._rows.bcoo import is_bcoo, stored, with_data
 from .._types import Mask, Params, Tree, TreeDef, Updates
-from . import rules  # noqa: F401  Importing them registers them.
-from .interpreter import evaluate_gradient
 from .ordering import order_reads_before_writes
-from .sparsity import LARGE, Dense, ScatterSum, Value, is_zero, to_entries
-from .uses import Uses, uses_of
+from .sparsity import rules  # noqa: F401  Importing them registers them.
+from .sparsity.interpreter import evaluate_gradient
+from .sparsity.uses import Uses, uses_of
+from .sparsity.values import LARGE, Dense, ScatterSum, Value, is_zero, to_entries
 
 
 def value_and_grad(

@@ -1,29 +1,26 @@
 """Everything that touches a table: looking rows up, summing duplicates, and stepping rows."""
 
+from .dispatch import dot_rows, find, insert
 from .entries import MAX_ROWS, Entries, along_rows
 from .fusing import Offer, step_and_offer
 from .hash_table import WIDTH, Find, HashTable, Insert
 from .job import Bags, Job, Overwrite, Result, RowDots
 from .kernels import cpu_backend
-from .mesh import (
-    appended,
-    full_like,
-    mesh_of,
-    replicated,
-    shard_like,
-    sharding_of,
-    take,
-    untyped,
-    use_mesh_of,
-    where,
-    without_mesh,
-)
+from .mesh import mesh_of, replicated, sharding_of, untyped, use_mesh_of, without_mesh
 from .pages import on_huge_pages
 from .precision import is_half, round_to, widen, widened
-from .protocol import dot_rows, find, insert
 from .rule import IDENTITY, Rule, Slot, Step
-from .sharded import add_rows, coalesce, overwrite, read_rows, step, sum_bags, write_rows
-from .xla import rows_of, segments_of
+from .sharding.arrays import appended, full_like, shard_like, take, where
+from .sharding.operations import (
+    add_rows,
+    coalesce,
+    overwrite,
+    read_rows,
+    step,
+    sum_bags,
+    write_rows,
+)
+from .xla.reference import rows_of, segments_of
 
 __all__ = [
     "IDENTITY",

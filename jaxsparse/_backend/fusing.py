@@ -22,9 +22,9 @@ from .. import _jaxprs
 from .._compat import holder_of_jaxprs, is_traced
 from .._jaxprs import Program
 from .._types import Tree
-from . import sharded
 from .job import Job, Result
 from .mesh import mesh_of
+from .sharding import operations as sharded
 
 # Below this the second call costs too little to repay tracing the step twice.
 LARGE_BYTES = 4 << 20

@@ -6,9 +6,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._backend import Rule, Slot
-from .averages import squared
+from .core.averages import squared
+from .core.transform import Preconditioner, SparseTransformation, precondition
 from .scaling import Rate, alone, with_rate
-from .transform import Preconditioner, SparseTransformation, precondition
 
 
 def _adagrad(grad: Array, total: Array, *, eps: Array) -> tuple[Array, Array]:

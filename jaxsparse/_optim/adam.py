@@ -10,9 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .._backend import Rule, Slot
 from .._types import Hyper, Mask, Tree
-from .averages import EmaWeights, squared
+from .core.averages import EmaWeights, squared
+from .core.transform import Preconditioner, SparseTransformation, precondition
 from .scaling import Rate, alone, with_decay_and_rate, with_rate
-from .transform import Preconditioner, SparseTransformation, precondition
 
 
 def _adam(

@@ -15,7 +15,7 @@ from .._compat import is_traced
 from .._rows import SparseRows
 from .._rows.bcoo import stored, with_data
 from .._types import Params, State, TreeDef, Updates
-from .trees import Gradients, shape_of
+from .core.trees import Gradients, shape_of
 
 
 def apply_updates(params: Params, updates: Updates, *, key: Array | None = None) -> Params:

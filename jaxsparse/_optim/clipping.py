@@ -9,9 +9,9 @@ from .. import _backend
 from .._backend import Job, widened
 from .._rows import SparseRows, is_sparse
 from .._types import Params, State, Updates
-from .averages import squared
-from .transform import SparseTransformation, sparse_transformation
-from .trees import Gradients
+from .core.averages import squared
+from .core.transform import SparseTransformation, sparse_transformation
+from .core.trees import Gradients
 
 
 def global_norm(tree: Updates) -> Array:

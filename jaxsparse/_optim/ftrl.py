@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 
 from .._backend import Rule, Slot
 from .._types import Hyper, Tree
+from .core.transform import SparseTransformation, precondition
 from .scaling import Rate, alone
-from .transform import SparseTransformation, precondition
 
 
 def _ftrl(

@@ -14,9 +14,9 @@ from .._masks import tree_for
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import is_bcoo, stored
 from .._types import Params, State, Tree, Updates
+from .core.transform import SparseTransformation, with_checks
+from .core.trees import Gradients, shape_of
 from .lift import lift_if_needed
-from .transform import SparseTransformation, with_checks
-from .trees import Gradients, shape_of
 
 
 class MultiStepsState(NamedTuple):

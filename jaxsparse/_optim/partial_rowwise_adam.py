@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from .._backend import Rule, Slot
 from .._types import Hyper, Tree
-from .averages import EmaWeights, mean_square
+from .core.averages import EmaWeights, mean_square
+from .core.transform import SparseTransformation, precondition
 from .scaling import Rate, with_decay_and_rate
-from .transform import SparseTransformation, precondition
 
 
 def _partial_rowwise_adam(

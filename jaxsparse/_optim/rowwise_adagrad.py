@@ -8,9 +8,9 @@ from jax.typing import ArrayLike
 
 from .._backend import Rule, Slot
 from .._types import Tree
-from .averages import mean_square
+from .core.averages import mean_square
+from .core.transform import SparseTransformation, precondition
 from .scaling import Rate, with_rate
-from .transform import SparseTransformation, precondition
 
 
 def _rowwise_adagrad(grad: Array, total: Array, *, eps: Array) -> tuple[Array, Array]:

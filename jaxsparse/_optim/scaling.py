@@ -9,15 +9,15 @@ from jax.typing import ArrayLike
 from .._backend import Step
 from .._masks import flagged_parts
 from .._types import Mask, Params, State, Tree, Updates
-from .finality import Final
-from .transform import (
+from .core.must_be_last import Final
+from .core.transform import (
     Epilogue,
     Preconditioner,
     SparseTransformation,
     sparse_transformation,
     step_tree,
 )
-from .trees import is_leaf, map_params
+from .core.trees import is_leaf, map_params
 
 Rate: TypeAlias = optax.ScalarOrSchedule
 

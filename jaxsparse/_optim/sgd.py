@@ -5,9 +5,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from .._backend import Rule, Slot
-from .averages import EmaWeights
+from .core.averages import EmaWeights
+from .core.transform import SparseTransformation, precondition
 from .scaling import PLAIN, Rate, with_rate
-from .transform import SparseTransformation, precondition
 
 
 def _momentum(grad: Array, trace: Array, *, momentum: EmaWeights) -> tuple[Array, Array]:

@@ -22,12 +22,11 @@ from .. import _backend
 from .._backend import along_rows
 from .._compat import is_traced
 from .._masks import tree_for
-from .._optim import skipped_steps
-from .._optim.exact_adamw import FROZEN_KEY, ExactAdamWState
+from .._optim.core.row_state import FreshState, row_state
+from .._optim.core.transform import SparseTransformation, with_checks
+from .._optim.core.trees import is_leaf, shape_of
+from .._optim.exact_adamw import FROZEN_KEY, ExactAdamWState, skipped_steps
 from .._optim.lift import lift_if_needed
-from .._optim.row_state import FreshState, row_state
-from .._optim.transform import SparseTransformation, with_checks
-from .._optim.trees import is_leaf, shape_of
 from .._rows import SparseRows, is_sparse
 from .._types import Params, State, Tree, TreeDef, Updates
 from .leaves import Chosen, chosen_tables

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import KeyPath, keystr
 
-from .._optim.trees import is_leaf, shape_of, spread
+from .._optim.core.trees import is_leaf, shape_of, spread
 from .._rows.bcoo import is_bcoo
 from .._types import Params, Tree
 

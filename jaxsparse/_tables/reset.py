@@ -9,10 +9,10 @@ from jax import Array
 
 from .. import _backend
 from .._backend import Overwrite
-from .._optim import skipped_steps
+from .._optim.core.row_state import FreshState, row_state
+from .._optim.core.trees import is_leaf, spread
+from .._optim.exact_adamw import skipped_steps
 from .._optim.multi_steps import without_pending
-from .._optim.row_state import FreshState, row_state
-from .._optim.trees import is_leaf, spread
 from .._rows.indices import count_rows, ravel, stacked, unravel
 from .._types import Params, State, Tree, TreeDef
 from .leaves import Chosen, chosen_tables

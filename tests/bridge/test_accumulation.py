@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import jaxsparse_torch as ours
-from jaxsparse_torch._accumulation import guard
+from jaxsparse_torch._optimizer.accumulation import guard
 from tests.bridge.helpers import BUILDERS, assert_close, embedding
 
 IDS, SCALES = [1, 3], [1.0, 2.0]

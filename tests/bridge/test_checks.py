@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import jaxsparse_torch as ours
-from jaxsparse_torch._checks import FLOATS, check_tensor, is_understood
+from jaxsparse_torch._tensors.checks import FLOATS, check_tensor, is_understood
 from tests.bridge.helpers import BUILDERS, assert_close, assert_equal, coo, snapshot, step, table
 
 pytestmark = pytest.mark.kernels

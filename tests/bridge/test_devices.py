@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import jaxsparse
 import jaxsparse_torch as ours
-from jaxsparse_torch import _runtime
+from jaxsparse_torch._tensors import runtime as _runtime
 from tests.bridge.helpers import assert_close, coo, random_gradient, table
 from tests.conftest import use_backend
 

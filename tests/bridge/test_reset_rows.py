@@ -7,7 +7,7 @@ import torch
 
 import jaxsparse
 import jaxsparse_torch as ours
-from jaxsparse._optim.skipped_steps import PERIOD
+from jaxsparse._optim.exact_adamw.skipped_steps import PERIOD
 from tests.bridge.helpers import (
     BUILDERS,
     assert_close,

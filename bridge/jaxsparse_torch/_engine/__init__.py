@@ -1,0 +1,1 @@
+"""Runs lookups and steps on torch tensors, through the kernels or through XLA."""

@@ -1,0 +1,198 @@
+"""Any jaxsparse transformation as a torch optimizer."""
+
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import ParamsT
+
+from jaxsparse._interop import Entries, Step
+
+from .._convert import array, from_entries, to_torch
+from .._engine import step as _stepping
+from .._engine.step import TensorJob
+from .._optimizer.accumulation import guard
+from .._optimizer.base import Group, Optimizer, State, options, seed_for
+from .._tensors import runtime as _runtime
+from .._tensors.gradients import arithmetic_dtype, weights_of
+from .program import PREFIX, Factory, Program, firsts
+
+
+class OptaxOptimizer(Optimizer):
+    """Runs a jaxsparse transformation on torch parameters, once for each group.
+
+    The transformation sees a list of the group's parameters, or a dict if they are named. Its state
+    lives in JAX, and `state_dict` holds a copy.
+
+    Args:
+        params: Parameters, named parameters, or groups of either.
+        tx: A transformation that takes `SparseRows`, or a function of the hyperparameters that gives
+            one. Wrap stock optax in `jaxsparse.lift` or `jaxsparse.chain`.
+        stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+        **hyperparameters: The arguments of `tx`, which live in `param_groups`, for schedulers. Floats
+            are traced; a new value of any other kind compiles again.
+
+    >>> table = torch.nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=True)
+    >>> optimizer = jaxsparse_torch.OptaxOptimizer(
+    ...     table.parameters(), lambda lr: jaxsparse.lift(optax.lion(lr)), lr=0.5
+    ... )
+    >>> table(torch.tensor([1])).sum().backward()
+    >>> optimizer.step()
+    >>> table.weight.detach().flatten()
+    tensor([ 0.0000, -0.5000])
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        tx: Factory,
+        *,
+        stochastic_rounding: bool = False,
+        **hyperparameters: Any,
+    ) -> None:
+        if hasattr(tx, "update") and hyperparameters:
+            raise TypeError(
+                f"tx is already built, so it would ignore {', '.join(hyperparameters)}. Pass a "
+                "function, as in OptaxOptimizer(params, lambda lr: jaxsparse.adam(lr), lr=1e-3)."
+            )
+        if not hasattr(tx, "update") and not callable(tx):
+            raise TypeError(f"tx is a {type(tx).__name__}. Pass one such as jaxsparse.adam(1e-3).")
+        self._tx, self._names = tx, tuple(hyperparameters)
+        self._programs: dict[int, Program] = {}
+        super().__init__(params, options(stochastic_rounding, **hyperparameters))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_tx": self._tx, "_names": self._names, "_programs": {}}
+
+    def _check_group(self, group: Group) -> None:
+        unused = sorted({"lr", "weight_decay"} & (group.keys() - {*self._names}))
+        if unused:
+            raise ValueError(
+                f"A group sets {unused[0]}, which tx would ignore. Make tx a function of it, and "
+                f"give OptaxOptimizer a default: {unused[0]}=..."
+            )
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Also makes the group's state, unless a lazy module has yet to shape its parameters."""
+        super().add_param_group(param_group)
+        params = param_group["params"]
+        if any(map(is_lazy, params)):
+            return
+        try:
+            with _runtime.precision_for(params):
+                leaves = self._program(len(self.param_groups) - 1).init(param_group)
+        except Exception:
+            self.param_groups.pop()
+            raise
+        self._start(params, leaves)
+
+    def _start(self, params: list[Tensor], leaves: dict[str, jax.Array]) -> None:
+        """The transformation's state is kept with the group's first trainable parameter."""
+        for param in params:
+            self.state[param]["step"] = 0
+        if params:
+            self.state[next((p for p in params if p.requires_grad), params[0])].update(leaves)
+
+    def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:
+        params = group["params"]
+        if not any(states) or any(map(is_lazy, params)):
+            return
+        with _runtime.precision_for(params):
+            needed = set(
+                Program(self._tx, self._names).shapes({**group, **saved, "params": params})
+            )
+        found = {key for state in states for key in state if key != "step"}
+        if missing := sorted(needed - found):
+            raise self._refusal(
+                f"it lacks {missing}, which this transformation and these parameter names need"
+            )
+        if found and not needed:
+            raise self._refusal(f"it has {sorted(found)}, but this transformation keeps no state")
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, with a copy of each of the transformation's arrays as a tensor."""
+
+        def export(_: Any, saved: dict[str, Any]) -> None:
+            saved["state"] = {
+                number: {
+                    k: to_torch(v).clone() if isinstance(v, jax.Array) else v
+                    for k, v in own.items()
+                }
+                for number, own in saved["state"].items()
+            }
+
+        with self.register_state_dict_post_hook(export, prepend=True):
+            return super().state_dict()
+
+    def _loaded(self, param: Tensor, key: str, tensor: Tensor) -> Any:
+        if not key.startswith(PREFIX):
+            return tensor
+        with jax.enable_x64():
+            return array(tensor.to(param.device)).copy().block_until_ready()
+
+    def _program(self, number: int) -> Program:
+        if number not in self._programs:
+            self._programs[number] = Program(self._tx, self._names)
+        return self._programs[number]
+
+    def _homes(self, group: Group) -> dict[str, State]:
+        """For each array of the group's transformation, the parameter's state that holds it."""
+        states = (self.state.get(param, {}) for param in group["params"])
+        return {key: own for own in states for key in own if key.startswith(PREFIX)}
+
+    def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
+        if not (homes := self._homes(group)):
+            return
+        program = self._program(next(i for i, x in enumerate(self.param_groups) if x is group))
+        with _runtime.precision_for(group["params"]):
+            leaves = program.reset_rows(group, {k: own[k] for k, own in homes.items()}, param, ids)
+        for key, leaf in leaves.items():
+            homes[key][key] = leaf
+
+    def _step(self) -> None:
+        calls: list[tuple[Group, Program, tuple[Any, ...], dict[str, State] | None]] = []
+        for number, group in enumerate(self.param_groups):
+            params, program = group["params"], self._program(number)
+            for param in params:
+                guard(param)  # It may have been replaced or swapped since the last step.
+            if all(param.grad is None for param in params):
+                continue
+            homes, started = self._homes(group), any(map(self.state.get, params))
+            with _runtime.precision_for(params):
+                leaves = {k: own[k] for k, own in homes.items()} if started else program.init(group)
+                operands = program.operands(group, leaves)
+                if calls:  # It must not fail once an earlier group has given up its state.
+                    program.update.eval_shape(*operands)
+            calls.append((group, program, operands, homes if started else None))
+
+        numbers = {id(param): number for number, _, param in self._numbered()}
+        for group, program, operands, places in calls:
+            params = group["params"]
+            with _runtime.precision_for(params):
+                updates, leaves = jax.block_until_ready(program.update(*operands))
+            if places is None:
+                self._start(params, leaves)
+            else:
+                holder = next(iter(places.values()), self.state[params[0]])
+                for key, leaf in leaves.items():
+                    places.get(key, holder)[key] = leaf
+            jobs = []
+            for param, update, first in zip(params, updates, firsts(params), strict=True):
+                if update is not None and first:
+                    count = self.state[param]["step"] = self.state[param].get("step", 0) + 1
+                    jobs += _apply(param, update, seed_for(group, count, numbers[id(param)]))
+            _stepping.run(jobs)
+            _runtime.finish(params[0].device)
+
+
+def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[TensorJob]:
+    """Adds a dense update, or returns the job that adds a sparse one."""
+    weights = weights_of(param)
+    torch.autograd.graph.increment_version(param)
+    if isinstance(update, Entries):
+        return [_stepping.make_job(Step(), from_entries(update, weights.shape), weights, (), seed)]
+    dtype = arithmetic_dtype(weights.dtype)
+    _stepping.assign(weights, weights.to(dtype) + to_torch(update).to(dtype), seed)
+    return []

@@ -1,0 +1,1 @@
+"""Holds the base classes and the gradient hooks that all optimizers share."""

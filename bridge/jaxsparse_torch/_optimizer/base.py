@@ -1,0 +1,242 @@
+"""What all of the bridge's optimizers share: checked groups, closures, and state that keeps its type."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from .._tensors.checks import check_storage
+from .._tensors.gradients import arithmetic_dtype, merge_repeats
+from .accumulation import guard
+from .interrupts import uninterrupted
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Uncast:
+    """Hides a tensor from `load_state_dict`, which would cast it to its parameter's type."""
+
+    tensor: Tensor
+
+
+class Optimizer(torch.optim.Optimizer):
+    def _step(self) -> None:
+        raise NotImplementedError
+
+    def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
+        """The ids have been checked. Raises before it changes anything, if at all."""
+        raise NotImplementedError
+
+    def _check_group(self, group: Group) -> None:
+        """Raises on options that cannot work."""
+
+    def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:
+        """Raises unless a saved group, and its parameters' states, can take the place of `group`."""
+
+    def _before_replacing(self, param: Tensor, saved: State) -> None:
+        """Runs once a whole state_dict has been accepted, while the old state is still in place."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Steps every parameter that has a gradient, and returns what `closure` does.
+
+        If it raises, no parameter and no state has changed. Ctrl-C takes effect before the step
+        or after the whole of it.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(uninterrupted)(self._step)
+        else:
+            uninterrupted(self._step)
+        return loss
+
+    def reset_rows(self, param: Tensor, ids: Tensor | Sequence[int]) -> None:
+        """Gives some rows of a table the state of new ones. Call it between steps.
+
+        The weights are left to you. What all rows share, such as `step`, stays. If the table has grown
+        since its state was made, the added rows get new state too.
+
+        Args:
+            param: One of this optimizer's parameters.
+            ids: Along its first axis, in any shape. They may repeat.
+
+        >>> table = torch.nn.Embedding(2, 1, sparse=True)
+        >>> optimizer = jaxsparse_torch.Adagrad(table.parameters())
+        >>> table(torch.tensor([0, 1])).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.reset_rows(table.weight, [1])
+        >>> optimizer.state[table.weight]["sum"].flatten()
+        tensor([1., 0.])
+        """
+        found = next((x for x in self._numbered() if x[2] is param), None)
+        if found is None:
+            raise ValueError(
+                f"This {type(param).__name__} is not one of the optimizer's parameters. Pass the "
+                "parameter itself, such as layer.weight. To give a layer a longer table, use "
+                "torch.utils.swap_tensors, which keeps it the same parameter."
+            )
+        rows = _checked_rows(param, ids)
+        with torch.no_grad():
+            uninterrupted(lambda: self._reset_rows(*found, rows))
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """Skips torch's wrapper when it has nothing to do, since it is a third of a small step."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            is_observed = (
+                torch.compiler.is_compiling()
+                or torch.autograd._profiler_enabled()
+                or self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+            )
+            return (observed if is_observed else func)(self, *args, **kwargs)
+
+        return step
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's, whose wrappers take a twentieth of a pooled step even if nobody is watching."""
+        if not set_to_none or torch.compiler.is_compiling() or torch.autograd._profiler_enabled():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    param.grad = None
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._check_group({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        for param in param_group["params"]:
+            _adopt(param)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, except that float32 state of a half-precision parameter stays float32.
+
+        Another kind of optimizer's state, or an incomplete one, is refused, and nothing changes.
+        """
+
+        def hide(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            self._accept(saved)
+
+            def hidden(own: State) -> State:
+                return {
+                    key: _Uncast(value) if isinstance(value, Tensor) and key != "step" else value
+                    for key, value in own.items()
+                }
+
+            state = {k: hidden(v) if isinstance(v, dict) else v for k, v in saved["state"].items()}
+            return {**saved, "state": state}
+
+        with self.register_load_state_dict_pre_hook(hide):
+            super().load_state_dict(state_dict)
+
+    def _accept(self, saved: dict[str, Any]) -> None:
+        groups = saved["param_groups"]
+        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+            return  # torch refuses that itself.
+        replaced: list[tuple[Tensor, State]] = []
+        for group, theirs in zip(self.param_groups, groups, strict=True):
+            states = [saved["state"].get(key) or {} for key in theirs["params"]]
+            for state in states:
+                for key, value in state.items():
+                    if isinstance(value, Tensor):
+                        check_storage(value, f"The saved state {key!r}")
+            self._check_saved(group, theirs, states)
+            replaced += zip(group["params"], states, strict=True)
+        for param, state in replaced:
+            self._before_replacing(param, state)
+
+    def _refusal(self, fault: str) -> ValueError:
+        return ValueError(
+            f"{type(self).__name__} cannot load this state_dict: {fault}. Load the whole state of "
+            "the same kind of optimizer, or load only the model and start a fresh optimizer."
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for param, own in state["state"].items():
+            for key, value in own.items() if isinstance(own, dict) else ():
+                if isinstance(value, _Uncast):
+                    known = isinstance(param, Tensor)
+                    own[key] = self._loaded(param, key, value.tensor) if known else value.tensor
+        defaults = dict(state.get("defaults") or self.defaults)
+        super().__setstate__(state)
+        self.defaults = defaults
+        for group in self.param_groups:
+            for name, default in defaults.items():
+                group.setdefault(name, default)
+            for param in group["params"]:
+                _adopt(param)
+
+    def _loaded(self, param: Tensor, key: str, tensor: Tensor) -> Any:
+        return tensor.to(
+            param.device, arithmetic_dtype(param.dtype) if tensor.is_floating_point() else None
+        )
+
+    def _numbered(self) -> Iterator[tuple[int, Group, Tensor]]:
+        """Each parameter once, with the number that `state_dict` gives it."""
+        seen: set[int] = set()
+        for group in self.param_groups:
+            for param in group["params"]:
+                if id(param) not in seen:
+                    seen.add(id(param))
+                    yield len(seen) - 1, group, param
+
+
+def _checked_rows(param: Tensor, given: Tensor | Sequence[int]) -> Tensor:
+    if param.layout != torch.strided or not param.dim():
+        kind = f"a {param.layout} tensor" if param.dim() else "a scalar"
+        raise TypeError(f"The parameter is {kind}, whose state has no rows. Pass a dense table.")
+    if isinstance(given, tuple) and any(isinstance(x, Tensor) and x.dim() for x in given):
+        raise TypeError("ids is a tuple of tensors. Pass one, of ids along the table's first axis.")
+    ids = torch.as_tensor(given).flatten()
+    if len(ids) and (ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool):
+        raise TypeError(f"ids must be integers, not {ids.dtype}. For a mask, pass mask.nonzero().")
+    ids = ids.to(param.device, torch.int64)
+    if len(outside := ids[(ids < 0) | (ids >= len(param))]):
+        raise IndexError(
+            f"ids has {int(outside[0])}, but the table has {len(param)} rows. Use ids from 0 to "
+            f"{len(param) - 1}; torch has no padding id, so leave that out with ids[ids >= 0]."
+        )
+    return ids
+
+
+def _adopt(param: Tensor) -> None:
+    merge_repeats(param)
+    guard(param)
+
+
+def options(stochastic_rounding: bool, per_row_count: bool = False, **named: Any) -> Group:
+    """A group's defaults, which have only torch's keys unless something of ours is asked for."""
+    ours = {"stochastic_rounding": stochastic_rounding, "per_row_count": per_row_count}
+    return named | {name: True for name, asked in ours.items() if asked}
+
+
+def check_range(name: str, value: Any, *, below: float = math.inf) -> None:
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(f"A tensor {name} must have one element, not {value.numel()}.")
+    if not 0 <= float(value) < below:
+        limit = "" if below == math.inf else f" and below {below}"
+        raise ValueError(f"Invalid {name}: {value}. It must be at least 0{limit}.")
+
+
+def seed_for(group: Group, count: int, number: int) -> tuple[int, int] | None:
+    """A function of the step and the parameter alone, so that replicas and resumed runs agree."""
+    if not group.get("stochastic_rounding"):
+        return None
+    bits = (count << 24 ^ number) * 0x9E3779B97F4A7C15 % 2**64
+    bits = (bits ^ bits >> 31) * 0xBF58476D1CE4E5B9 % 2**64
+    return bits >> 32, (bits ^ bits >> 29) % 2**32

@@ -1,0 +1,1 @@
+"""Checks and describes torch tensors before the core reads their memory."""

@@ -1,0 +1,243 @@
+"""Finding which rows of its parameters a function will read."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from ... import _jaxprs
+from ..._backend import use_mesh_of
+from ..._compat import scan_layout
+from ..._rows.bcoo import is_bcoo, stored, with_data
+from ..._types import TreeDef
+from . import views
+from .views import Back, Boxes, Shape
+
+# An array that is put together in more ways than this is taken to be read whole.
+_MAX_VIEWS = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
+    """How an array's entries come from those of the leaf at position `leaf`, of shape `leaf_shape`."""
+
+    leaf: int
+    leaf_shape: Shape
+    steps: tuple[Back, ...] = ()
+
+    def behind(self, step: Back) -> "View":
+        return View(self.leaf, self.leaf_shape, (step, *self.steps))
+
+
+@dataclasses.dataclass(frozen=True)
+class Unknown:
+    """An array that is not computed, since it needs the parameters or a side effect.
+
+    Whatever it needs of the parameters has been noted as read, apart from its `views`.
+    """
+
+    views: tuple[View, ...] = ()
+
+
+def rows_read(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns `fun(params, ...)` into a function that says which rows of `params` it reads.
+
+    The result, for `catch_up`, is a tree like `params`. It holds an array of ids at each leaf that is
+    read, a tuple of them if several dimensions are indexed, and `None` at a leaf that is not. Ids may
+    repeat, and -1 is padding. Reads under `stop_gradient` count. A leaf that is used whole, or whose
+    ids depend on parameters that may be behind, gives every row.
+
+    Only the ids are computed: `fun` prints nothing, calls nothing back and writes no ref. So ids that
+    come from an `io_callback`, or from a ref while `fun` writes one, give every row too.
+
+    >>> rows = jaxsparse.rows_read(lambda p, ids: p["table"][ids].sum())
+    >>> rows({"table": jnp.ones((9, 4)), "spare": jnp.ones(2)}, jnp.array([3, -1]))
+    {'spare': None, 'table': Array([3, 8], dtype=int32)}
+    """
+
+    @functools.wraps(fun)
+    def rows(params: Any, *args: Any, **kwargs: Any) -> Any:
+        structure: TreeDef
+        leaves, structure = jax.tree.flatten(params, is_leaf=is_bcoo)
+        arrays = [stored(leaf) for leaf in leaves]
+
+        def traced_results(arrays: list[Any]) -> list[Any]:
+            own = (
+                with_data(p, x) if is_bcoo(p) else x for p, x in zip(leaves, arrays, strict=True)
+            )
+            results = jax.tree.leaves(fun(structure.unflatten(own), *args, **kwargs))
+            return [x for x in results if isinstance(x, jax.core.Tracer)]
+
+        def compute() -> list[Any]:
+            program = jax.make_jaxpr(traced_results)(arrays)
+            reader = _Reader(writes_refs=_writes_refs(program))
+            inputs = [Unknown((View(i, jnp.shape(x)),)) for i, x in enumerate(arrays)]
+            reader.read_whole(reader.run(program, inputs), _jaxprs.opened(program).outvars)
+            return [reader.ids(i, jnp.shape(x)) for i, x in enumerate(arrays)]
+
+        with use_mesh_of(arrays):
+            return structure.unflatten(_jaxprs.without_dead_code(compute))
+
+    return rows
+
+
+@dataclasses.dataclass
+class _Reader:
+    """Runs the part of a program that needs no parameters, and notes what the rest reads of them."""
+
+    writes_refs: bool
+    whole: set[int] = dataclasses.field(default_factory=set)
+    # For some leaves, by position: arrays of indices [n, k], in which -1 is padding.
+    indices: dict[int, list[Array]] = dataclasses.field(default_factory=dict)
+    _finished: set[View] = dataclasses.field(default_factory=set)
+
+    def ids(self, leaf: int, shape: Shape) -> Array | tuple[Array, ...] | None:
+        if leaf in self.whole:
+            return jnp.arange(shape[0] if shape else 1, dtype=jnp.int32)
+        if not (reads := self.indices.get(leaf)):
+            return None
+        k = min(indices.shape[1] for indices in reads)
+        columns = tuple(jnp.concatenate([indices[:, :k] for indices in reads]).T)
+        return columns if k > 1 else columns[0]
+
+    def read(self, view: View, boxes: Boxes) -> None:
+        for step in view.steps:
+            boxes = step(boxes)
+        shape, window = view.leaf_shape, boxes.window
+        partial = [axis for axis, size in enumerate(shape[:-1] or shape) if window[axis] < size]
+        if not partial:
+            self.whole.add(view.leaf)
+            return
+        k = max(partial) + 1
+        boxes = functools.reduce(Boxes.cut_along, range(k), boxes)
+        indices = jnp.where(boxes.real[:, None], jnp.stack(boxes.corner[:k], axis=1), -1)
+        self.indices.setdefault(view.leaf, []).append(indices)
+
+    def read_whole(self, values: Iterable[Any], atoms: Iterable[_jaxprs.Atom]) -> None:
+        for value, atom in zip(values, atoms, strict=True):
+            for view in _views([value]):
+                if view not in self._finished:
+                    self._finished.add(view)
+                    self.read(view, Boxes.whole(_jaxprs.shape_of(atom)))
+
+    def run(self, jaxpr: _jaxprs.Program, args: Sequence[Any]) -> list[Any]:
+        return _jaxprs.interpret(jaxpr, args, self._step)
+
+    def _step(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        name, acts = eqn.primitive.name, self._has_side_effects(eqn)
+        if not acts and _known(inputs):
+            return _jaxprs.bind(eqn, inputs)
+        if name in _jaxprs.CALLS | _jaxprs.REMAT:
+            return self.run(_jaxprs.body_of(eqn), inputs)
+        if name == "cond":
+            return self._cond(eqn, inputs)
+        if name == "scan":
+            return self._scan(eqn, inputs)
+        if name == "gather" and _known(inputs[1:]):
+            for view in _views(inputs):
+                self.read(view, views.gathered(eqn, inputs[1]))
+            return [Unknown()]
+        return [self._moved(eqn, inputs, result) for result in range(len(eqn.outvars))]
+
+    def _has_side_effects(self, eqn: JaxprEqn) -> bool:
+        # JAX exports none of these classes. The first only says that a collective is used.
+        harmless = {"NamedAxisEffect"} | (set() if self.writes_refs else {"ReadEffect"})
+        return any(type(effect).__name__ not in harmless for effect in eqn.effects)
+
+    def _moved(self, eqn: JaxprEqn, inputs: list[Any], result: int) -> Unknown:
+        """A result that is a view of each operand that it can be. The others are read whole."""
+        found: list[View] = []
+        indices = inputs[1:] if _known(inputs[1:]) else ()
+        for i, (value, atom) in enumerate(zip(inputs, eqn.invars, strict=True)):
+            if not (own := _views([value])):
+                continue
+            if len(found) + len(own) > _MAX_VIEWS:
+                self.read_whole([value], [atom])
+            elif eqn.primitive.name in _IN_PLACE and _same_shape(atom, eqn.outvars[result]):
+                found += own
+            elif step := views.way_back(eqn, i, result, indices):
+                found += [view.behind(step) for view in own]
+            else:
+                self.read_whole([value], [atom])
+        return Unknown(tuple(dict.fromkeys(found)))
+
+    def _cond(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        """Notes the reads of every branch, taken or not, which is cheap since only ids are computed."""
+        if portable := _jaxprs.portable_branch(eqn):
+            return self.run(portable, inputs[1:])
+        self.read_whole(inputs[:1], eqn.invars[:1])
+        branches = [self.run(branch, inputs[1:]) for branch in eqn.params["branches"]]
+        return [
+            lax.select_n(inputs[0], *xs) if _known([inputs[0], *xs]) else Unknown(_views(xs))
+            for xs in zip(*branches, strict=True)
+        ]
+
+    def _scan(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        (consts, carried), program = scan_layout(eqn), eqn.params["jaxpr"]
+        init, xs = inputs[consts : consts + carried], inputs[consts + carried :]
+        jaxpr = _jaxprs.opened(program)
+        # A carry that the body hands on untouched is a constant. Any other is no view of anything.
+        fixed = {i: x for i, x in enumerate(init) if jaxpr.outvars[i] is jaxpr.invars[consts + i]}
+        known = {i: x for i, x in enumerate(init) if i not in fixed and _known([x])}
+        for i in set(range(carried)) - fixed.keys():
+            self.read_whole([init[i]], [eqn.invars[consts + i]])
+        lost: set[int] = set()
+
+        def body(carry: dict[int, Array], row: tuple[Array, dict[int, Array]]) -> tuple[Any, Any]:
+            turn, slices = row
+            pick = functools.partial(views.picked, axis=0, index=turn)
+            args = [(fixed | carry).get(i, Unknown()) for i in range(carried)]
+            args += [
+                slices.get(i, Unknown(tuple(view.behind(pick) for view in _views([x]))))
+                for i, x in enumerate(xs)
+            ]
+            inner = _Reader(self.writes_refs, self.whole)
+            results = inner.run(program, [*inputs[:consts], *args])
+            for i in set(range(len(results))) - fixed.keys():
+                inner.read_whole([results[i]], [jaxpr.outvars[i]])
+            outputs = {i: x for i, x in enumerate(results) if _known([x])}
+            lost.update(carry.keys() - outputs.keys())
+            ys = {i: x for i, x in outputs.items() if i >= carried}
+            return {i: outputs.get(i, x) for i, x in carry.items()}, (ys, inner.indices)
+
+        turns = jnp.arange(eqn.params["length"], dtype=jnp.int32)
+        rows = turns, {i: x for i, x in enumerate(xs) if _known([x])}
+        while True:  # Until no further carry turns out to be unknown.
+            start = {i: x for i, x in known.items() if i not in lost}
+            # The partial is a new function each time, which JAX has no trace of to reuse.
+            carry, (ys, reads) = lax.scan(
+                functools.partial(body), start, rows, reverse=eqn.params["reverse"]
+            )
+            if lost.isdisjoint(start):
+                break
+        for leaf, stacks in reads.items():
+            flat = (x.reshape(math.prod(x.shape[:2]), x.shape[2]) for x in stacks)
+            self.indices.setdefault(leaf, []).extend(flat)
+        return [(fixed | carry | ys).get(i, Unknown()) for i in range(len(eqn.outvars))]
+
+
+_IN_PLACE = _jaxprs.ENTRYWISE | {"sharding_constraint", "reshard", "pvary"}
+
+
+def _known(values: Iterable[Any]) -> bool:
+    return not any(isinstance(x, Unknown) for x in values)
+
+
+def _views(values: Iterable[Any]) -> tuple[View, ...]:
+    return tuple(dict.fromkeys(view for x in values if isinstance(x, Unknown) for view in x.views))
+
+
+def _same_shape(x: _jaxprs.Atom, y: _jaxprs.Atom) -> bool:
+    return _jaxprs.shape_of(x) == _jaxprs.shape_of(y)
+
+
+def _writes_refs(program: _jaxprs.Program) -> bool:
+    return any(
+        type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in program.effects
+    )

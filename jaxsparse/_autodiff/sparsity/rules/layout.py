@@ -1,0 +1,130 @@
+"""Primitives that move entries about: the transposes of slicing, joining and reshaping a table."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from ...._backend import MAX_ROWS
+from ...._jaxprs import shape_of
+from ...._rows.indices import ravel, unravel
+from ..interpreter import sparsity_rule
+from ..values import Dense, Scatter, ScatterSum, Sparsity, Value, add, blocked, each, is_zero
+
+Shape = tuple[int, ...]
+
+
+def place(
+    scatter: Scatter,
+    inner: Shape,
+    outer: Shape,
+    corner: Sequence[Any],
+    strides: Sequence[int] | None = None,
+) -> Scatter:
+    """A scatter of an array of shape `inner`, once that is set into zeros of shape `outer`."""
+    k, strides = scatter.k, strides or [1] * len(outer)
+    moved = scatter.indices * jnp.array([strides[:k]], jnp.int32) + jnp.array(
+        [corner[:k]], jnp.int32
+    )
+    values = scatter.values
+    if inner[k:] != outer[k:]:
+        gaps = [(0, 0, 0), *((0, 0, stride - 1) for stride in strides[k:])]
+        spread = lax.pad(values, jnp.zeros((), values.dtype), gaps)
+        rows = jnp.zeros((len(values), *outer[k:]), values.dtype)
+        values = lax.dynamic_update_slice(rows, spread, [jnp.int32(x) for x in (0, *corner[k:])])
+    return scatter.having(jnp.where(scatter.inside(inner)[:, None], moved, -1), values)
+
+
+@sparsity_rule("broadcast_in_dim")
+def _broadcast(eqn: JaxprEqn, x: Value, *_: Value) -> Sparsity:
+    if is_zero(x.sparsity):
+        return ScatterSum()
+    same_size = math.prod(shape_of(eqn.invars[0])) == math.prod(shape_of(eqn.outvars[0]))
+    return _reshape(eqn, x) if same_size else Dense(eqn)
+
+
+@sparsity_rule("reshape", "squeeze")
+def _reshape(eqn: JaxprEqn, x: Value, *_: Value) -> Sparsity:
+    if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
+        return blocked(eqn, [x.sparsity])
+    return _reshaped(eqn, x.sparsity, shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]))
+
+
+@sparsity_rule("transpose")
+def _transpose(eqn: JaxprEqn, x: Value) -> Sparsity:
+    order = [int(axis) for axis in eqn.params["permutation"]]
+
+    def transposed(scatter: Scatter) -> Scatter:
+        k = next(k for k in range(scatter.k, len(order) + 1) if max(order[:k]) == k - 1)
+        scatter = scatter.finer(k)
+        values = scatter.values.transpose(0, *(axis - k + 1 for axis in order[k:]))
+        return scatter.having(scatter.indices[:, order[:k]], values)
+
+    return each(eqn, x.sparsity, transposed)
+
+
+@sparsity_rule("concatenate", "stack")
+def _join(eqn: JaxprEqn, *parts: Value) -> Sparsity:
+    shape, axis = (
+        shape_of(eqn.outvars[0]),
+        eqn.params["axis" if "axis" in eqn.params else "dimension"],
+    )
+    sparsities, corner = [], [0] * len(shape)
+    for atom, part in zip(eqn.invars, parts, strict=True):
+        own, sparsity = shape_of(atom), part.sparsity
+        if eqn.primitive.name == "stack":
+            own = (*own[:axis], 1, *own[axis:])
+            sparsity = _reshaped(eqn, sparsity, shape_of(atom), own)
+        sparsities.append(each(eqn, sparsity, lambda scatter: place(scatter, own, shape, corner)))  # noqa: B023
+        corner[axis] += own[axis]
+    return add(eqn, *sparsities)
+
+
+@sparsity_rule("split", "unstack")
+def _split(eqn: JaxprEqn, x: Value) -> list[Sparsity]:
+    shape, axis = shape_of(eqn.invars[0]), int(eqn.params["axis"])
+    sizes = [int(size) for size in eqn.params.get("sizes", [1] * shape[axis])]
+
+    def part(start: int, size: int, result: Any) -> Sparsity:
+        sparsity = each(eqn, x.sparsity, lambda scatter: _cut(scatter, axis, start, size))
+        return _reshaped(eqn, sparsity, (*shape[:axis], size, *shape[axis + 1 :]), shape_of(result))
+
+    return list(map(part, itertools.accumulate([0, *sizes]), sizes, eqn.outvars))
+
+
+def _cut(scatter: Scatter, axis: int, start: int, size: int) -> Scatter:
+    if axis < scatter.k:  # Whatever falls outside the part becomes padding by itself.
+        return scatter.having(indices=scatter.indices.at[:, axis].add(-start))
+    return scatter.having(
+        values=lax.slice_in_dim(scatter.values, start, start + size, axis=axis - scatter.k + 1)
+    )
+
+
+def _reshaped(eqn: JaxprEqn, sparsity: Sparsity, old: Shape, new: Shape) -> Sparsity:
+    if is_zero(sparsity) or old == new:
+        return sparsity
+    if not new or 0 in new or isinstance(sparsity, Dense):
+        return blocked(eqn, [sparsity])
+    # The places where both shapes can be cut into as many rows.
+    cuts = {math.prod(new[:k]): k for k in range(len(new), 0, -1)}
+
+    def depth(scatter: Scatter) -> int:
+        return next(k for k in range(scatter.k, len(old) + 1) if math.prod(old[:k]) in cuts)
+
+    if any(math.prod(old[: depth(scatter)]) > MAX_ROWS for scatter in sparsity.scatters):
+        return blocked(eqn, [sparsity])
+
+    def reshaped(scatter: Scatter) -> Scatter:
+        scatter = scatter.finer(depth(scatter))
+        count = math.prod(old[: scatter.k])
+        rows = jnp.where(scatter.inside(old), ravel(scatter.indices, old[: scatter.k]), count)
+        k = cuts[count]
+        return scatter.having(
+            unravel(rows, new[:k]), scatter.values.reshape(len(scatter.values), *new[k:])
+        )
+
+    return each(eqn, sparsity, reshaped)

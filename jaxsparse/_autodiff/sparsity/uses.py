@@ -1,0 +1,116 @@
+"""What the forward pass does with a leaf, where its gradient alone does not show it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from ... import _jaxprs
+from ..._compat import scan_layout
+from ..._jaxprs import dtype_of, shape_of
+
+# XLA applies these to the rows that are looked up afterwards, and not to the whole table.
+_CHEAP = frozenset(
+    """add add_any convert_element_type copy div mul name neg select_n stop_gradient sub
+    concatenate reshape reshard sharding_constraint slice split squeeze stack transpose
+    unstack""".split()  # noqa: SIM905
+)
+
+
+@dataclasses.dataclass
+class Uses:
+    any: bool = False  # Whether anything is computed from its entries.
+    looked_up: bool = False
+    costly: JaxprEqn | None = None  # A function of the whole leaf, which its gradient needs too.
+
+
+def uses_of(program: _jaxprs.Program) -> list[Uses]:
+    """For each of the program's arguments, which are the leaves."""
+    invars = _jaxprs.opened(program).invars
+    uses = [Uses() for _ in invars]
+    _follow(program, [frozenset([i]) for i in range(len(invars))], uses, None)
+    # jax.numpy answers a lookup of no ids with an empty array, and its operand is not recorded. So a
+    # leaf that is otherwise unused is taken to be the table if it has rows of that shape.
+    empties = [eqn.outvars[0] for eqn in _equations(program) if _is_empty_constant(eqn)]
+    for var, use in zip(invars, uses, strict=True):
+        if not use.any and shape_of(var):
+            use.looked_up = any(_could_be_rows_of(var, empty) for empty in empties)
+    return uses
+
+
+def _follow(
+    program: _jaxprs.Program,
+    args: Sequence[frozenset[int]],
+    uses: list[Uses],
+    call: JaxprEqn | None,
+) -> list[frozenset[int]]:
+    """Follows the arrays that are as large as a leaf. Each is known by the leaves that it is made of."""
+    jaxpr, nothing = _jaxprs.opened(program), frozenset[int]()
+    made_of = dict(zip(map(id, jaxpr.invars), args, strict=True))
+    for eqn in jaxpr.eqns:
+        inputs = [made_of.get(id(atom), nothing) for atom in eqn.invars]
+        if any(inputs):
+            # The inside of a jax.numpy function has no line of the user's, but the call has.
+            located = eqn if call is None or _jaxprs.source_line(eqn) else call
+            made_of.update(
+                zip(map(id, eqn.outvars), _step(eqn, inputs, uses, located), strict=False)
+            )
+    return [made_of.get(id(atom), nothing) for atom in jaxpr.outvars]
+
+
+def _step(
+    eqn: JaxprEqn, inputs: list[frozenset[int]], uses: list[Uses], located: JaxprEqn
+) -> Sequence[frozenset[int]]:
+    name = eqn.primitive.name
+    if name in _jaxprs.CALLS | _jaxprs.REMAT:
+        return _follow(_jaxprs.body_of(eqn), inputs, uses, located)
+    if name == "cond":
+        portable = _jaxprs.portable_branch(eqn)
+        for branch in [portable] if portable else eqn.params["branches"]:
+            _follow(branch, inputs[1:], uses, located)
+        return ()
+    if name == "scan":
+        whole = sum(scan_layout(eqn))
+        sliced = [frozenset[int]()] * (len(inputs) - whole)
+        _follow(eqn.params["jaxpr"], [*inputs[:whole], *sliced], uses, located)
+        inputs = inputs[whole:]
+    for leaf in frozenset[int]().union(*inputs):
+        uses[leaf].any = True
+    if name == "gather" or (name == "dynamic_slice" and not _is_static(eqn)):
+        for leaf in inputs[0]:
+            uses[leaf].looked_up = True
+    if name not in _CHEAP | _jaxprs.ENTRYWISE:
+        return ()
+    size = math.prod(shape_of(eqn.outvars[0]))
+    pairs = zip(eqn.invars, inputs, strict=True)
+    if name in _jaxprs.ENTRYWISE:  # A scale that is broadcast over a table is not itself one.
+        inputs = [leaves for atom, leaves in pairs if math.prod(shape_of(atom)) == size]
+    leaves = frozenset[int]().union(*inputs)
+    if name not in _CHEAP:
+        for leaf in leaves:
+            uses[leaf].costly = uses[leaf].costly or eqn.replace(source_info=located.source_info)
+    return [leaves] * len(eqn.outvars)
+
+
+def _is_static(dynamic_slice: JaxprEqn) -> bool:
+    return all(isinstance(atom, Literal) for atom in dynamic_slice.invars[1:])
+
+
+def _equations(program: _jaxprs.Program) -> Iterator[JaxprEqn]:
+    for eqn in _jaxprs.opened(program).eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def _is_empty_constant(eqn: JaxprEqn) -> bool:
+    broadcast = eqn.primitive.name == "broadcast_in_dim" and isinstance(eqn.invars[0], Literal)
+    return broadcast and 0 in shape_of(eqn.outvars[0])
+
+
+def _could_be_rows_of(table: _jaxprs.Atom, empty: _jaxprs.Atom) -> bool:
+    row, shape = shape_of(table)[1:], shape_of(empty)
+    ids = shape[: len(shape) - len(row)]
+    matches = (*ids, *row) == shape and dtype_of(table) == dtype_of(empty)
+    return matches and 0 in (ids if row else ids[-1:])

@@ -1,0 +1,131 @@
+#include "base/sum.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/instruction_set.h"
+#include "base/prefetch.h"
+
+namespace jaxsparse {
+namespace {
+
+constexpr int64_t kMaxVectors = 8;  // Half of AVX2's registers.
+// Most ids of a batch are repeats that the cache has, so it takes many to keep memory busy.
+constexpr int64_t kSumBytesAhead = 16384;
+constexpr int64_t kCachedBytes = 512 << 10;  // A smaller matrix stays in the cache unasked.
+
+// Compilers keep an array of these in registers, but one of plain numbers on the stack.
+template <class T, int64_t kLength>
+struct Vector {
+  typedef T Numbers __attribute__((vector_size(kLength * sizeof(T))));
+  Numbers numbers;
+
+  template <class Format>
+  void Load(const typename Format::Stored* from) {
+    if constexpr (std::is_same_v<Format, Full<T>>) {
+      std::memcpy(&numbers, from, sizeof numbers);
+    } else {
+      T wide[kLength];
+#pragma omp simd
+      for (int64_t j = 0; j < kLength; ++j) wide[j] = Format::Widen(from[j]);
+      std::memcpy(&numbers, wide, sizeof numbers);
+    }
+  }
+};
+
+// Sums a run in registers, one tile of kVectors * kLength columns at a time. To serve any width
+// without a scalar tail, the last tile and the last vector are moved back until they end with the
+// row. The columns that two of them then share are summed twice, to the same result.
+template <class T, class Format, int64_t kLength, int64_t kVectors>
+void SumRuns(const Matrix& from, const Runs& all, const Upcoming& upcoming, T* sums) {
+  using Stored = typename Format::Stored;
+  using V = Vector<T, kLength>;
+  constexpr int64_t kTile = kVectors * kLength, kTileBytes = kTile * sizeof(Stored);
+  // Copies, which the compiler knows that no store can change.
+  const Matrix matrix = from;
+  const Runs runs = all;
+  const int64_t width = matrix.width, stride = matrix.row_bytes / sizeof(Stored);
+  const int64_t last_tile = std::max<int64_t>(width - kTile, 0);
+  const int64_t last_vector = std::min(kTile, width) - kLength;
+  const auto column = [=](int64_t v) { return v + 1 < kVectors ? v * kLength : last_vector; };
+  const int64_t ahead = std::clamp<int64_t>(kSumBytesAhead / (width * sizeof(Stored)), 2, 64);
+  const bool cached = matrix.rows * matrix.row_bytes <= kCachedBytes;
+  const int64_t prefetch_end = cached ? 0 : runs.entries - ahead;
+  const bool aligned =
+      (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_bytes) % kCacheLine == 0;
+  const T* weights = static_cast<const T*>(runs.weights);
+
+  for (int64_t run = 0; run < runs.size; ++run, sums += width) {
+    for (int t = 0; t < upcoming.count && run < upcoming.size; ++t) {
+      PrefetchRow<kSecondLevel>(*upcoming.tables[t], upcoming.rows[run]);
+    }
+    const int64_t begin = runs.starts[run], end = runs.starts[run + 1];
+    for (int64_t tile = 0;; tile = std::min(tile + kTile, last_tile)) {
+      const Stored* base = reinterpret_cast<const Stored*>(matrix.data) + tile;
+      V sum[kVectors] = {};
+      for (int64_t i = begin; i < end; ++i) {
+        if (i < prefetch_end) {
+          const int64_t later = runs.order[i + ahead] * matrix.row_bytes;
+          for (int64_t at = 0; at < kTileBytes; at += kCacheLine)
+            Prefetch<kSecondLevel>(base, later + at);
+          if (!aligned)
+            Prefetch<kSecondLevel>(base, later + (last_vector + kLength) * sizeof(Stored) - 1);
+        }
+        if (runs.order[i] >= matrix.rows) continue;
+        const Stored* row = base + runs.order[i] * stride;
+        const T weight = weights ? weights[i] : 1;
+#pragma GCC unroll 8
+        for (int64_t v = 0; v < kVectors; ++v) {
+          V x;
+          x.template Load<Format>(row + column(v));
+          sum[v].numbers += weight * x.numbers;
+        }
+      }
+#pragma GCC unroll 8
+      for (int64_t v = 0; v < kVectors; ++v) {
+        const auto numbers = sum[v].numbers;
+        std::memcpy(sums + tile + column(v), &numbers, sizeof numbers);
+      }
+      if (tile == last_tile) break;
+    }
+  }
+}
+
+int64_t DivideUp(int64_t x, int64_t y) { return (x + y - 1) / y; }
+
+// The loop with the fewest tiles for this width, and then the fewest vectors in a tile.
+template <InstructionSet kSet, class T, class Format, int64_t kMost, int64_t kVectors = kMost>
+SumPass<T> LoopFor(int64_t width) {
+  constexpr int64_t kLength = VectorBytes(kSet) / sizeof(T);
+  if constexpr (kVectors > 1) {
+    const int64_t vectors = DivideUp(width, kLength);
+    if (DivideUp(vectors, DivideUp(vectors, kMost)) < kVectors) {
+      return LoopFor<kSet, T, Format, kMost, kVectors - 1>(width);
+    }
+  }
+  return CompiledFor<kSet, SumRuns<T, Format, kLength, kVectors>>();
+}
+
+}  // namespace
+
+template <class T>
+SumPass<T> SumPassOf(const Matrix& matrix) {
+  return WithFormat<T>(matrix, [width = matrix.width](auto format) -> SumPass<T> {
+    using Format = decltype(format);
+    using Set = InstructionSet;
+    // float64 is for checking, not for speed, so it gets few loops to compile.
+    constexpr int64_t kMost = sizeof(T) == 8 ? 1 : kMaxVectors;
+    const auto fits = [=](Set set) {
+      return set <= instruction_set && VectorBytes(set) <= width * int64_t{sizeof(T)};
+    };
+    if (fits(Set::kAvx512)) return LoopFor<Set::kAvx512, T, Format, kMost>(width);
+    if (fits(Set::kAvx2)) return LoopFor<Set::kAvx2, T, Format, kMost>(width);
+    if (fits(Set::kBaseline)) return LoopFor<Set::kBaseline, T, Format, kMost>(width);
+    return CompiledFor<Set::kBaseline, SumRuns<T, Format, 1, 1>>();
+  });
+}
+
+template SumPass<float> SumPassOf(const Matrix&);
+template SumPass<double> SumPassOf(const Matrix&);
+
+}  // namespace jaxsparse

@@ -1,0 +1,288 @@
+// The entry points for JAX arrays, which XLA calls from inside a compiled program. ffi.py is the
+// other side.
+#include "xla/ffi/api/ffi.h"
+
+#include <algorithm>
+#include <new>
+#include <stdexcept>
+#include <string_view>
+#include <vector>
+
+#include "base/cores.h"
+#include "base/job.h"
+#include "ops/hash_table.h"
+#include "ops/lookup.h"
+#include "ops/overwrite.h"
+#include "step/rule_pass.h"
+#include "step/schedule.h"
+
+namespace jaxsparse {
+namespace {
+
+namespace ffi = xla::ffi;
+using Ids = ffi::Buffer<ffi::S32>;
+using Words = ffi::Buffer<ffi::U32>;
+
+Pool PoolOf(ffi::ThreadPool& threads) {
+  const auto start = [&threads](int64_t count, const Worker& worker) {
+    const int core = CurrentCore();
+    for (int64_t number = 1; number < count; ++number) {
+      threads.Schedule([=] { LeaveCore(core), worker(number); });
+    }
+    LetWokenThreadsRun();
+  };
+  return {std::max<int64_t>(threads.num_threads(), 1), start};
+}
+
+Type TypeOf(ffi::DataType type) {
+  switch (type) {
+    case ffi::F64:
+      return Type::kF64;
+    case ffi::BF16:
+      return Type::kBF16;
+    case ffi::F16:
+      return Type::kF16;
+    case ffi::S32:
+      return Type::kI32;
+    default:
+      return Type::kF32;
+  }
+}
+
+// An empty buffer stands for an absent operand.
+Matrix MatrixOf(const ffi::AnyBuffer& buffer, int64_t rows) {
+  if (buffer.element_count() == 0) return {};
+  const int64_t width = buffer.element_count() / rows;
+  return {buffer.untyped_data(), TypeOf(buffer.element_type()), rows, width};
+}
+
+Matrix MatrixOf(const ffi::AnyBuffer& buffer) { return MatrixOf(buffer, buffer.dimensions()[0]); }
+
+const int32_t* IdsOf(const ffi::AnyBuffer& buffer) {
+  return buffer.element_count() ? buffer.typed_data<int32_t>() : nullptr;
+}
+
+// An exception must not reach XLA, which would end the process.
+template <class F>
+ffi::Error Guarded(const F& f) {
+  try {
+    f();
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted,
+            "jaxsparse: there is no memory to sort the ids in. Use a smaller batch."};
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jaxsparse: ") + error.what());
+  }
+}
+
+// An operand that is written must share its memory with a result.
+void CheckAliased(const void* operand, const void* result) {
+  if (operand != result) throw std::logic_error("XLA did not alias a table to its result");
+}
+
+// Takes the first of some comma-separated names.
+const Kernel* NextKernel(std::string_view& names) {
+  const std::string_view name = names.substr(0, names.find(','));
+  names.remove_prefix(std::min(name.size() + 1, names.size()));
+  for (const Kernel& kernel : Kernels()) {
+    if (kernel.name == name) return &kernel;
+  }
+  throw std::invalid_argument("there is no kernel for the rule " + std::string(name));
+}
+
+// One job's stretch of the attribute `jobs`.
+enum Field { kOutput, kFlags, kTableRows, kLastAxis, kHasParam, kStates, kFieldCount };
+
+// Reads the jobs' operands and results, which lie end to end.
+class JobReader {
+ public:
+  JobReader(ffi::RemainingArgs operands, ffi::RemainingRets results)
+      : operands_(operands), results_(results) {}
+
+  Job Next(const Kernel* kernel, const int64_t* fields) {
+    Job job;
+    job.kernel = kernel, job.output = static_cast<Output>(fields[kOutput]);
+    job.flags = fields[kFlags];
+    job.table_rows = fields[kTableRows], job.last_axis = fields[kLastAxis];
+    ReadScalars(job);
+    ReadGradient(job.grad);
+    const bool writes_param = job.output == Output::kAdd || job.output == Output::kAssign;
+    if (!writes_param) {
+      job.result_rows = const_cast<int32_t*>(IdsOf(Result()));
+      job.result = MatrixOf(Result());
+    }
+    if (fields[kHasParam])
+      job.param = MatrixOf(writes_param ? Written() : Operand(), job.table_rows);
+    for (int i = 0; i < fields[kStates]; ++i) job.state[i] = MatrixOf(Written(), job.table_rows);
+    if (!job.grad.values.data) job.grad.values = {nullptr, job.arithmetic, 0, job.param.width};
+    return job;
+  }
+
+ private:
+  void ReadScalars(Job& job) {
+    const ffi::AnyBuffer scalars = Operand(), history = Operand(), seed = Operand();
+    const size_t count = scalars.element_count();
+    job.arithmetic = TypeOf(scalars.element_type());
+    job.scalars = job.arithmetic == Type::kF64
+                      ? Scalars(scalars.typed_data<double>(), count, MatrixOf(history))
+                      : Scalars(scalars.typed_data<float>(), count, MatrixOf(history));
+    if (job.Has(kStochastic)) std::copy_n(seed.typed_data<uint32_t>(), 2, job.seed.begin());
+  }
+
+  void ReadGradient(Entries& grad) {
+    const ffi::AnyBuffer ids = Operand();
+    grad.ids = IdsOf(ids), grad.count = ids.element_count();
+    grad.values = MatrixOf(Operand());
+    grad.source = IdsOf(Operand());
+    grad.weights = MatrixOf(Operand());
+  }
+
+  ffi::AnyBuffer Operand() { return *operands_.get<ffi::AnyBuffer>(next_operand_++); }
+  ffi::AnyBuffer Result() { return **results_.get<ffi::AnyBuffer>(next_result_++); }
+
+  ffi::AnyBuffer Written() {
+    const ffi::AnyBuffer table = Operand();
+    CheckAliased(table.untyped_data(), Result().untyped_data());
+    return table;
+  }
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  size_t next_operand_ = 0, next_result_ = 0;
+};
+
+ffi::Error StepArrays(ffi::ThreadPool threads, std::string_view rules,
+                      ffi::Span<const int64_t> fields, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results) {
+  return Guarded([&] {
+    JobReader reader(operands, results);
+    std::vector<Job> jobs;
+    for (size_t at = 0; at < fields.size(); at += kFieldCount) {
+      jobs.push_back(reader.Next(NextKernel(rules), &fields[at]));
+    }
+    Run(jobs, PoolOf(threads));
+  });
+}
+
+ffi::Error SumBagArrays(ffi::ThreadPool threads, ffi::AnyBuffer table, Ids ids,
+                        ffi::AnyBuffer offsets, ffi::AnyBuffer weights,
+                        ffi::Result<ffi::AnyBuffer> sums) {
+  const Bags bags{sums->dimensions()[0], static_cast<int64_t>(ids.element_count()),
+                  ids.typed_data(), IdsOf(offsets), MatrixOf(weights).data};
+  return Guarded([&] { SumBags(MatrixOf(table), bags, MatrixOf(*sums), PoolOf(threads)); });
+}
+
+ffi::Error DotRowArrays(ffi::ThreadPool threads, ffi::AnyBuffer table, Ids ids,
+                        ffi::AnyBuffer other, Ids source, ffi::Result<ffi::AnyBuffer> dots) {
+  return Guarded([&] {
+    DotRows(MatrixOf(table), ids.typed_data(), MatrixOf(other), source.typed_data(),
+            MatrixOf(*dots), PoolOf(threads));
+  });
+}
+
+ffi::Error OverwriteArrays(ffi::ThreadPool threads, ffi::AnyBuffer table, Ids ids,
+                           ffi::AnyBuffer values, ffi::Result<ffi::AnyBuffer> written) {
+  return Guarded([&] {
+    CheckAliased(table.untyped_data(), written->untyped_data());
+    const int64_t given = values.dimensions()[0], row_bytes = values.size_bytes() / given;
+    const int64_t rows = table.size_bytes() / row_bytes, count = ids.element_count();
+    Overwrite({static_cast<char*>(table.untyped_data()), rows, row_bytes, ids.typed_data(), count,
+               static_cast<char*>(values.untyped_data()), given == 1},
+              PoolOf(threads));
+  });
+}
+
+HashTable HashTableOf(const Words& keys, const Words& stamps, uint32_t capacity) {
+  return {keys.typed_data(), stamps.typed_data(), static_cast<uint32_t>(keys.dimensions()[0]),
+          capacity};
+}
+
+ffi::Error FindArrays(ffi::ThreadPool threads, uint32_t capacity, Words held, Words stamps,
+                      Words keys, ffi::Result<Ids> slots) {
+  return Guarded([&] {
+    Find(HashTableOf(held, stamps, capacity), keys.typed_data(), slots->element_count(),
+         slots->typed_data(), PoolOf(threads));
+  });
+}
+
+ffi::Error InsertArrays(ffi::ThreadPool threads, uint32_t capacity, Words held, Words stamps,
+                        Words keys, ffi::Buffer<ffi::PRED> wanted, Words stamp,
+                        ffi::Result<Words> new_held, ffi::Result<Words> new_stamps,
+                        ffi::Result<Ids> slots, ffi::Result<Ids> fresh,
+                        ffi::Result<Words> evictions) {
+  return Guarded([&] {
+    CheckAliased(held.untyped_data(), new_held->untyped_data());
+    CheckAliased(stamps.untyped_data(), new_stamps->untyped_data());
+    *evictions->typed_data() =
+        Insert(HashTableOf(held, stamps, capacity), keys.typed_data(), wanted.typed_data(),
+               slots->element_count(), *stamp.typed_data(), slots->typed_data(),
+               fresh->typed_data(), PoolOf(threads));
+  });
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_step, StepArrays,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<std::string_view>("rules")
+                                  .Attr<ffi::Span<const int64_t>>("jobs")
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_sum_bags, SumBagArrays,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Ids>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_dot_rows, DotRowArrays,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Ids>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Ids>()
+                                  .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_overwrite, OverwriteArrays,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Ids>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_find, FindArrays,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<uint32_t>("capacity")
+                                  .Arg<Words>()
+                                  .Arg<Words>()
+                                  .Arg<Words>()
+                                  .Ret<Ids>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_insert, InsertArrays,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<uint32_t>("capacity")
+                                  .Arg<Words>()
+                                  .Arg<Words>()
+                                  .Arg<Words>()
+                                  .Arg<ffi::Buffer<ffi::PRED>>()
+                                  .Arg<Words>()
+                                  .Ret<Words>()
+                                  .Ret<Words>()
+                                  .Ret<Ids>()
+                                  .Ret<Ids>()
+                                  .Ret<Words>());
+
+#pragma GCC visibility pop
+
+}  // namespace jaxsparse

@@ -1,0 +1,26 @@
+// What Python asks of the library itself.
+#include <cstdint>
+#include <string>
+
+#include "base/instruction_set.h"
+#include "step/rule_pass.h"
+
+#pragma GCC visibility push(default)
+
+// Raised whenever an entry point changes, so that a stale build is noticed. Adding or changing a
+// rule needs no new version, since jaxsparse_kernel shows it.
+extern "C" int jaxsparse_protocol() { return 4; }
+
+// Gives the name and signature of kernel number `index`. Returns false if there is none.
+extern "C" bool jaxsparse_kernel(int64_t index, const char** name, const char** signature) {
+  const auto& kernels = jaxsparse::Kernels();
+  if (index >= static_cast<int64_t>(kernels.size())) return false;
+  *name = kernels[index].name.data(), *signature = kernels[index].signature.c_str();
+  return true;
+}
+
+extern "C" int jaxsparse_use_instruction_set(int set) {
+  return jaxsparse::UseInstructionSet(static_cast<jaxsparse::InstructionSet>(set));
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,30 @@
+// Every rule that has a kernel.
+#pragma once
+
+#include <tuple>
+
+#include "rules/exact.h"
+#include "rules/lazy.h"
+
+namespace jaxsparse {
+
+// clang-format off
+template <class T>
+using RuleList = std::tuple<
+    Identity<T>,
+    Momentum<T, /*kNesterov=*/false>,
+    Momentum<T, /*kNesterov=*/true>,
+    Adam<T, /*kNesterov=*/false>,
+    Adam<T, /*kNesterov=*/true>,
+    PerRowAdam<T, /*kNesterov=*/false>,
+    PerRowAdam<T, /*kNesterov=*/true>,
+    Adagrad<T, /*kEpsInSqrt=*/true>,
+    Adagrad<T, /*kEpsInSqrt=*/false>,
+    RowwiseAdagrad<T>,
+    PartialRowwiseAdam<T>,
+    Ftrl<T>,
+    CatchUp<T>,
+    ExactAdamW<T>>;
+// clang-format on
+
+}  // namespace jaxsparse

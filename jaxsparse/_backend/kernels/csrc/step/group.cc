@@ -1,0 +1,135 @@
+#include "step/group.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace jaxsparse {
+namespace {
+
+// An id's offset within the range, above the 32 bits that travel with it through the sort.
+using Key = uint64_t;
+
+struct Sorted {
+  int32_t* rows;
+  uint32_t *starts, *order;
+};
+
+int BitWidth(uint64_t x) { return x == 0 ? 0 : 64 - __builtin_clzll(x); }
+
+// The loops below store first and advance conditionally, since their branches cannot be predicted.
+template <class Payload>
+int64_t Select(const Entries& entries, uint32_t low, uint32_t range, Payload payload, Key* keys) {
+  const int32_t* ids = entries.ids;
+  int64_t kept = 0;
+  for (int64_t i = 0, count = entries.count; i < count; ++i) {
+    const uint64_t offset = static_cast<uint32_t>(ids[i]) - low;
+    keys[kept] = offset << 32 | static_cast<uint32_t>(payload(i));
+    kept += offset < range;
+  }
+  return kept;
+}
+
+int64_t CountingSort(int64_t count, uint32_t low, uint32_t range, SortMemory& scratch, Sorted out) {
+  const Key* keys = scratch.keys.Data<Key>();
+  uint32_t* next = scratch.counts.Reserve<uint32_t>(range);
+  std::fill_n(next, range, 0);
+  for (int64_t i = 0; i < count; ++i) ++next[keys[i] >> 32];
+  int64_t size = 0;
+  for (uint32_t offset = 0, start = 0; offset < range; ++offset) {
+    const uint32_t repeats = std::exchange(next[offset], start);
+    out.rows[size] = low + offset, out.starts[size] = start;
+    size += repeats > 0, start += repeats;
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    uint32_t* place = out.order + next[keys[i] >> 32]++;
+    __builtin_prefetch(place);  // Stores that miss the cache would wait for each other.
+    *place = keys[i];
+  }
+  return size;
+}
+
+int64_t RadixSort(int64_t count, uint32_t low, uint32_t range, SortMemory& scratch, Sorted out) {
+  if (count == 0) return 0;
+  const int bits = std::max(BitWidth(range - 1), 1), widest = std::clamp(BitWidth(count), 6, 12);
+  const int passes = (bits + widest - 1) / widest, digit_bits = (bits + passes - 1) / passes;
+  const uint32_t digits = 1u << digit_bits;
+  Key *from = scratch.keys.Data<Key>(), *to = scratch.spare_keys.Reserve<Key>(count);
+  uint32_t* next = scratch.counts.Reserve<uint32_t>(digits);
+  for (int shift = 32; shift < 32 + bits; shift += digit_bits, std::swap(from, to)) {
+    std::fill_n(next, digits, 0);
+    for (int64_t i = 0; i < count; ++i) ++next[from[i] >> shift & (digits - 1)];
+    std::exclusive_scan(next, next + digits, next, 0u);
+    for (int64_t i = 0; i < count; ++i) to[next[from[i] >> shift & (digits - 1)]++] = from[i];
+  }
+  uint32_t previous = range;
+  int64_t size = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t offset = from[i] >> 32;
+    out.order[i] = from[i], out.rows[size] = low + offset, out.starts[size] = i;
+    size += offset != std::exchange(previous, offset);
+  }
+  return size;
+}
+
+// Puts the weights in the order of the sorted positions, and turns those into rows of the values.
+template <class T>
+const T* SortWeights(const Entries& entries, uint32_t* order, int64_t count, Buffer& memory) {
+  const T* weights = RowOf(entries.weights, 0, Full<T>{});
+  T* sorted = memory.Reserve<T>(count);
+  for (int64_t i = 0; i < count; ++i) {
+    sorted[i] = weights[order[i]];
+    if (entries.source) order[i] = entries.source[order[i]];
+  }
+  return sorted;
+}
+
+}  // namespace
+
+Groups Group(const Entries& entries, uint32_t low, uint32_t high, SortMemory& scratch,
+             GroupMemory& memory) {
+  const uint32_t range = high - low;
+  Key* keys = scratch.keys.Reserve<Key>(entries.count);
+  const auto position = [](int64_t i) { return i; };
+  const auto source = [source = entries.source](int64_t i) { return source[i]; };
+  const int64_t kept = entries.source && !entries.weights.data
+                           ? Select(entries, low, range, source, keys)
+                           : Select(entries, low, range, position, keys);
+  const Sorted out{memory.rows.Reserve<int32_t>(kept + 1),
+                   memory.starts.Reserve<uint32_t>(kept + 1), memory.order.Reserve<uint32_t>(kept)};
+  const bool crowded = range <= 2 * kept && range <= 1 << 17;
+  const int64_t size = (crowded ? CountingSort : RadixSort)(kept, low, range, scratch, out);
+  out.starts[size] = kept;
+
+  Groups groups{out.rows, {size, out.starts, out.order, nullptr, kept}};
+  if (entries.weights.data && entries.weights.type == Type::kF64) {
+    groups.runs.weights = SortWeights<double>(entries, out.order, kept, memory.weights);
+  } else if (entries.weights.data) {
+    groups.runs.weights = SortWeights<float>(entries, out.order, kept, memory.weights);
+  }
+  return groups;
+}
+
+Groups AlreadyGrouped(const Entries& entries, int64_t table_rows) {
+  const auto outside = [table_rows](int32_t id) { return id < 0 || id >= table_rows; };
+  const int64_t size =
+      std::find_if(entries.ids, entries.ids + entries.count, outside) - entries.ids;
+  return {entries.ids, {size, nullptr, nullptr, nullptr, size}};
+}
+
+std::vector<uint32_t> SplitRows(const Entries& entries, int64_t table_rows, int parts) {
+  std::vector<uint32_t> bounds(parts + 1, table_rows), sample;
+  bounds[0] = 0;
+  if (parts == 1) return bounds;
+  const int64_t stride = entries.count / (64 * parts) | 1;
+  for (int64_t i = 0; i < entries.count; i += stride) {
+    if (entries.ids[i] >= 0 && entries.ids[i] < table_rows) sample.push_back(entries.ids[i]);
+  }
+  std::sort(sample.begin(), sample.end());
+  for (int part = 1; part < parts && !sample.empty(); ++part) {
+    bounds[part] = sample[sample.size() * part / parts];
+  }
+  return bounds;
+}
+
+}  // namespace jaxsparse

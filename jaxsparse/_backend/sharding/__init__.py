@@ -1,0 +1,1 @@
+"""Runs the operations on tables that are sharded over a mesh of devices."""

@@ -1,0 +1,208 @@
+"""The back end that defines every operation, in portable XLA. The others are tested against it."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .. import hash_table
+from ..entries import Entries, along_rows, expand
+from ..job import Bags, Job, Overwrite, Result, RowDots, Task
+from ..mesh import mesh_of
+from ..precision import round_to, widen, widened
+
+find, insert = hash_table.find, hash_table.insert
+
+
+def supports(task: Task) -> bool:
+    return True
+
+
+def step(jobs: Sequence[Job]) -> list[Result]:
+    return list(map(_step, jobs))
+
+
+def sum_bags(bags: Bags) -> Array:
+    rows = rows_of(bags)
+    if bags.count is None:
+        return rows.sum(bags.ids.ndim - 1)
+    return jax.ops.segment_sum(rows, segments_of(bags), bags.count)
+
+
+def are_short(bags: Bags) -> bool:
+    return bags.count is None and 0 < bags.ids.shape[-1] <= 64
+
+
+@jax.jit  # So that tables of one shape are traced once.
+def sum_short_bags(bags: Bags) -> Array:
+    """Adds the rows one by one. For a sum over an axis, XLA would first store them all."""
+
+    def rows(i: int) -> Array:
+        weights = None if bags.weights is None else bags.weights[..., i]
+        return rows_of(Bags(bags.table, bags.ids[..., i], weights))
+
+    return functools.reduce(operator.add, map(rows, range(bags.ids.shape[-1])))
+
+
+def dot_rows(dots: RowDots) -> Array:
+    x, y = expand(dots.table, dots.ids, None), expand(dots.other, dots.source, None)
+    inside = _inside(dots.ids, len(dots.table)) & _inside(dots.source, len(dots.other))
+    return jnp.where(inside, jnp.sum(x.astype(y.dtype) * y, axis=1), 0)
+
+
+def overwrite(task: Overwrite) -> Array:
+    place = task.table.reshape(-1, *task.values.shape[1:]).at[task.ids]
+    return place.set(task.values, mode="drop", wrap_negative_indices=False).reshape(
+        task.table.shape
+    )
+
+
+def rows_of(bags: Bags) -> Array:
+    """Each id's weighted row, or zeros."""
+    table, ids = bags.table, bags.ids
+    if len(table) == 0:
+        return jnp.zeros((*ids.shape, *table.shape[1:]), bags.dtype)
+    mesh, sharding = mesh_of(table, ids), None
+    if mesh and mesh.explicit_axes:  # Whole rows go to the devices that have their ids.
+        sharding = jax.NamedSharding(mesh, jax.P(*jax.typeof(ids).sharding.spec))
+    rows = widened(
+        table.at[ids].get(
+            mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding
+        )
+    )
+    if bags.weights is None:
+        return rows
+    weights = jnp.where(_inside(ids, len(table)), bags.weights, 0)
+    return rows * along_rows(weights, rows).astype(rows.dtype)
+
+
+def segments_of(bags: Bags) -> Array:
+    """The bag of each flat id. Those before the first offset get -1, and after the last `count`."""
+    if bags.segment_ids is not None:
+        return bags.segment_ids
+    assert bags.offsets is not None
+    begun = jnp.zeros(len(bags.ids), jnp.int32)
+    return jnp.cumsum(begun.at[bags.offsets].add(1, mode="drop", wrap_negative_indices=False)) - 1
+
+
+def coalesce(entries: Entries) -> Entries:
+    """Summed entries. Unless they came so, their padding holds zeros."""
+    if entries.summed:
+        return entries
+    factor, entries = entries.without_common_factor()
+    ids, count = entries.ids, entries.table_rows
+    ids = jnp.where(_inside(ids, count), ids, count)
+    # Marking rows costs a pass over one integer a row, and sorting some twenty times that an id.
+    group = _group_by_marking if count <= 16 * len(ids) else _group_by_sorting
+    rows, segments = group(ids, count, entries.slots)
+    segments = jnp.where(ids < count, segments, entries.slots)
+    values = jax.ops.segment_sum(widened(entries.expanded().values), segments, entries.slots)
+    return Entries(rows, values, count, summed=True).with_common_factor(factor)
+
+
+def _group_by_sorting(ids: Array, count: int, slots: int) -> tuple[Array, Array]:
+    # On the CPU, sorting the ids alone and searching is far faster than sorting (id, position).
+    ordered = lax.sort(ids, is_stable=False)
+    first = jnp.concatenate([jnp.ones(1, bool), ordered[1:] != ordered[:-1]])
+    rows = _compact(ordered, first, count, slots)[0]
+    return rows, jnp.searchsorted(rows, ids, method="scan_unrolled").astype(jnp.int32)
+
+
+def _group_by_marking(ids: Array, count: int, slots: int) -> tuple[Array, Array]:
+    touched = jnp.zeros(count, bool).at[ids].set(True, mode="drop")
+    rows, slot_of_row = _compact(jnp.arange(count, dtype=jnp.int32), touched, count, slots)
+    return rows, slot_of_row.at[ids].get(mode="clip")
+
+
+def _compact(ids: Array, keep: Array, count: int, slots: int) -> tuple[Array, Array]:
+    """The kept ids, moved to the front, and the place of each."""
+    places = jnp.cumsum(keep, dtype=jnp.int32) - 1
+    padding = jnp.full(slots, count, jnp.int32)
+    return padding.at[jnp.where(keep, places, slots)].set(ids, mode="drop"), places
+
+
+def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]) -> Array:
+    """The rows that summed entries name. Padding reads as some row of the table."""
+    if len(rows) == 0 or table_rows == 0:
+        return jnp.zeros((len(rows), *row_shape), table.dtype)
+    if len(rows) == 1:
+        # XLA makes a slice of a gather of one row, repeats it in every consumer, and then has to
+        # copy the table to keep it for them.
+        return read_rows(table, jnp.append(rows, jnp.int32(table_rows)), table_rows, row_shape)[:1]
+    table = jnp.asarray(table).reshape(table_rows, *row_shape)
+    return table.at[rows].get(mode="clip", indices_are_sorted=True, wrap_negative_indices=False)
+
+
+def read_operands(job: Job) -> tuple[Array | None, list[Array]]:
+    """The touched rows of the parameter, if the step reads it, and of the state."""
+    grad = job.grad
+
+    def read(table: Array, row_shape: tuple[int, ...]) -> Array:
+        return read_rows(table, grad.ids, grad.table_rows, row_shape)
+
+    slots = zip(job.state, job.step.rule.slots, strict=True)
+    old = [read(table, slot.row_shape(grad.row_shape)) for table, slot in slots]
+    param = job.param if job.step.reads_param else None
+    return None if param is None else read(param, grad.row_shape), old
+
+
+def apply_rule(job: Job) -> Result:
+    """The update, with anything in its padding, and the new state, for a summed gradient."""
+    update, new = job.step(job.grad.values, *read_operands(job))
+    state = (scatter(s, job.grad, n, add=False) for s, n in zip(job.state, new, strict=True))
+    return Result(dataclasses.replace(job.grad, values=update), tuple(state))
+
+
+def step_with(rule_pass: Callable[[Job], Result], job: Job) -> Result:
+    """Coalesces the gradient, calls `rule_pass` as `apply_rule`, and makes the job's output."""
+    job = dataclasses.replace(job, grad=coalesce(job.grad))
+    result = Result(job.grad, ()) if job.step.changes_nothing else rule_pass(job)
+    update, param = result.update, job.param
+    if param is not None and job.output == "add":
+        return Result(_add(param, update, job.seed), result.state)
+    if param is not None and job.output == "assign":
+        written = scatter(param, update, update.values.astype(param.dtype), add=False)
+        return Result(written, result.state)
+    values = (update.values if job.output == "update" else update.cleared()).astype(job.dtype)
+    if job.output == "squared_norms":
+        values = values.reshape(len(values), math.prod(update.row_shape))
+        values = jnp.sum((values.conj() * values).real, axis=1)
+    return Result(dataclasses.replace(update, values=values), result.state)
+
+
+@jax.jit  # So that tables of one shape are traced once.
+def _step(job: Job) -> Result:
+    return step_with(apply_rule, job)
+
+
+def _inside(ids: Array, count: int) -> Array:
+    return (ids >= 0) & (ids < count)
+
+
+def _add(table: Array, entries: Entries, seed: Array | None) -> Array:
+    values = entries.values
+    dtype = jnp.result_type(widen(table.dtype), widen(values.dtype))
+    if dtype == table.dtype:
+        return scatter(table, entries, values.astype(dtype), add=True)
+    old = read_rows(table, entries.ids, entries.table_rows, entries.row_shape)
+    new = round_to(table.dtype, old.astype(dtype) + values.astype(dtype), seed, entries.ids)
+    return scatter(table, entries, new, add=False)
+
+
+def distinct_rows(entries: Entries) -> Array:
+    """The ids of summed entries, with the padding numbered so that they are distinct and sorted."""
+    rows, count = entries.ids.astype(jnp.uint32), entries.table_rows
+    return jnp.where(rows < count, rows, count + jnp.arange(len(rows), dtype=jnp.uint32))
+
+
+def scatter(table: Array, entries: Entries, values: Array, *, add: bool) -> Array:
+    """Adds or writes `values` at the rows that summed entries name."""
+    place = table.reshape(entries.table_rows, *values.shape[1:]).at[distinct_rows(entries)]
+    write = place.add if add else place.set
+    written = write(values, mode="drop", indices_are_sorted=True, unique_indices=True)
+    return written.reshape(table.shape)

@@ -1,0 +1,162 @@
+"""Walking trees that mix dense arrays, SparseRows, BCOO and None, with errors that name the leaf."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.sparse import BCOO
+
+from ..._rows import SparseRows, is_sparse
+from ..._rows.bcoo import is_bcoo, stored, with_data
+from ..._types import Params, Tree, TreeDef
+
+_WRAP = "If it is an (indices, values) pair, wrap it: jaxsparse.SparseRows(indices, values, shape)."
+BCOO_FOR_DENSE = "For a dense table, convert it: jaxsparse.SparseRows.from_bcoo(matrix)."
+
+
+def holds_bcoo(tree: Tree) -> bool:
+    return any(map(is_bcoo, jax.tree.leaves(tree, is_leaf=is_leaf)))
+
+
+def is_leaf(x: object) -> bool:
+    return x is None or isinstance(x, SparseRows | BCOO)
+
+
+def map_params(f: Callable[[jax.Array], Tree], params: Tree) -> Tree:
+    """`jax.tree.map`, in which a BCOO stands for its stored values."""
+    return jax.tree.map(lambda p: f(stored(p)), params, is_leaf=is_bcoo)
+
+
+def spread(tree: Tree, params: Params, name: str, *, prefix: bool = False) -> list[Any]:
+    """The part of `tree` at each leaf of `params`. None stands for all below it, as can a `prefix`."""
+
+    def parts(own: Tree, part: Tree) -> list[Any]:
+        count = len(jax.tree.leaves(part, is_leaf=is_leaf))  # 0 for what a partition has masked.
+        stands_for_all = own is None or (prefix and jax.tree_util.all_leaves([own]))
+        if stands_for_all or not count or is_leaf(part) or jax.tree_util.all_leaves([part]):
+            return [own] * count
+        structure: TreeDef
+        children, structure = jax.tree.flatten(part, is_leaf=lambda x: x is not part)
+        pairs = zip(structure.flatten_up_to(own), children, strict=True)
+        return [x for pair in pairs for x in parts(*pair)]
+
+    try:
+        return parts(tree, params)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be a tree like the parameters, with None where nothing is needed. {error}"
+        ) from None
+
+
+class Gradients:
+    """The leaves of a tree of gradients or updates. A leaf that has none is `None`."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._structure: TreeDef
+        pairs, self._structure = jax.tree.flatten_with_path(tree, is_leaf=is_leaf)
+        self._paths = [path for path, _ in pairs]
+        self._given = [leaf for _, leaf in pairs]
+        self.leaves = [None if _is_float0(leaf) else stored(leaf) for leaf in self._given]
+
+    def name(self, index: int) -> str:
+        return _name(self._paths[index])
+
+    def check_floats(self) -> None:
+        for i, leaf in enumerate(self.leaves):
+            if leaf is None or is_sparse(leaf):
+                continue
+            dtype = jnp.result_type(leaf)
+            if not jnp.issubdtype(dtype, jnp.inexact):
+                raise TypeError(
+                    f"The gradient at {self.name(i)} has dtype {dtype}, not a float type. {_WRAP} "
+                    "A leaf that is not trained takes None."
+                )
+
+    def align(self, other: Tree, what: str) -> list[Any]:
+        """The part of `other` at each leaf."""
+        try:
+            parts = self._structure.flatten_up_to(other)
+        except (ValueError, TypeError):
+            raise ValueError(self._describe_mismatch(other, what)) from None
+        for leaf, part in zip(self.leaves, parts, strict=True):
+            if leaf is not None and not (hasattr(part, "shape") or jnp.isscalar(part)):
+                raise ValueError(self._describe_mismatch(other, what))
+        if what == "parameter":
+            self._check_bcoo(parts)
+        return parts
+
+    def _check_bcoo(self, params: list[Any]) -> None:
+        for i, (given, param) in enumerate(zip(self._given, params, strict=True)):
+            if is_bcoo(given) and not is_bcoo(param):
+                raise TypeError(
+                    f"The gradient or update at {self.name(i)} is a BCOO, which stands for the stored "
+                    f"values of a BCOO parameter, but that parameter is dense. {BCOO_FOR_DENSE}"
+                )
+
+    def check_shape(
+        self, index: int, found: tuple[int, ...], what: str, expected: tuple[int, ...] | None = None
+    ) -> None:
+        leaf = self.leaves[index]
+        shape = shape_of(leaf)
+        if found != (shape if expected is None else expected):
+            fix = (
+                "Build the SparseRows with the whole table's shape"
+                if is_sparse(leaf)
+                else "If these are the rows of a batch, wrap them in jaxsparse.SparseRows"
+            )
+            if is_bcoo(self._given[index]):
+                raise ValueError(
+                    f"The gradient at {self.name(index)} is a BCOO whose stored values have shape "
+                    f"{shape}, but its {what} has shape {found}. For a BCOO parameter, give it that "
+                    f"parameter's indices. {BCOO_FOR_DENSE}"
+                )
+            raise ValueError(
+                f"The gradient at {self.name(index)} has shape {shape}, but its {what} has shape "
+                f"{found}. {fix}; to add rows to a table and its state, use jaxsparse.grow."
+            )
+
+    def unflatten(self, leaves: Iterable[Any]) -> Tree:
+        return self._structure.unflatten(leaves)
+
+    def as_updates(self, leaves: Iterable[Any]) -> Tree:
+        """A tree like this one. A BCOO gets zeros for indices, since optax.apply_updates adds them."""
+
+        def restore(given: Any, new: Any) -> Any:
+            if isinstance(given, BCOO):
+                return with_data(given, new, jnp.zeros_like(given.indices))
+            return given if new is None else new
+
+        return self.unflatten(map(restore, self._given, leaves))
+
+    def _describe_mismatch(self, other: Tree, what: str) -> str:
+        pairs = jax.tree.flatten_with_path(other, is_leaf=is_leaf)[0]
+        theirs = [path for path, leaf in pairs if leaf is not None]
+        fix = "Give gradients the tree that tx.init was given, with None for a leaf that has none."
+        for path, leaf in zip(self._paths, self.leaves, strict=True):
+            if leaf is None or path in theirs:
+                continue
+            if path and path[:-1] in theirs:
+                return (
+                    f"The gradient at {_name(path[:-1])} is a container, where the {what} has an "
+                    f"array. {_WRAP}"
+                )
+            return f"There is a gradient at {_name(path)}, but no {what}. {fix}"
+        for path in theirs:
+            if not any(path[: len(own)] == own for own in self._paths):
+                return f"There is a {what} at {_name(path)}, but no gradient. {fix}"
+        structure = jax.tree.structure(other, is_leaf=is_leaf)
+        return f"The gradients' tree is {self._structure}, but the {what}'s is {structure}. {fix}"
+
+
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    leaf = stored(leaf)
+    return tuple(leaf.shape) if hasattr(leaf, "shape") else ()
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path) or "the root"
+
+
+def _is_float0(leaf: object) -> bool:
+    return getattr(leaf, "dtype", None) == jax.dtypes.float0

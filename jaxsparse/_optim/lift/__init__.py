@@ -1,0 +1,150 @@
+"""Making stock optax transformations lazy, alone or in a chain."""
+
+from typing import Any
+
+import jax
+import optax
+
+from ... import _backend, _jaxprs
+from ..._rows import is_sparse
+from ..._rows.bcoo import is_bcoo
+from ..._types import Params, State, Updates
+from ..core.must_be_last import object_to_follower
+from ..core.transform import SparseTransformation, with_checks
+from ..core.trees import Gradients, is_leaf, map_params, shape_of
+from ..exact_adamw import ExactAdamWState
+from .update import update_lazily
+
+_PASS_PARAMS = (
+    "With a gradient of None, lift needs the parameters: tx.update(grads, state, params)."
+)
+
+
+def lift(tx: optax.GradientTransformation) -> SparseTransformation:
+    """Makes a stock optax transformation lazy, keeping its state tree.
+
+    The touched rows of a sparse leaf, and their state, get what `tx` would give them for the dense
+    gradient. All other rows keep every bit. If that result would depend on untouched rows, as in
+    `lamb`, or `tx` defers updates, as `MultiSteps` does, `update` raises with the reason when it is
+    traced. A jaxsparse transformation comes back unchanged.
+
+    >>> tx, table = jaxsparse.lift(optax.lion(0.5, weight_decay=0.0)), jnp.zeros(2)
+    >>> updates, _ = tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table), table)
+    >>> jaxsparse.apply_updates(table, updates).tolist()
+    [0.0, -0.5]
+    """
+    if isinstance(tx, SparseTransformation):
+        return tx
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(
+            f"lift takes a transformation, not a {type(tx).__name__}. Call the optimizer first, as "
+            "in lift(optax.lion(1e-4))."
+        )
+    stock = optax.with_extra_args_support(tx)
+
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra: object
+    ) -> tuple[Updates, State]:
+        grads = Gradients(updates)
+        try:
+            return update_lazily(stock, grads, state, params, extra)
+        except ValueError as error:
+            if params is None and any(grad is None for grad in grads.leaves):
+                error.add_note(_PASS_PARAMS)
+            raise
+
+    def init(params: Params) -> State:
+        params = map_params(_backend.widened, params)
+        return _sharded_like(params, stock.init(params))
+
+    return with_checks(init, update)
+
+
+def chain(*txs: optax.GradientTransformation) -> SparseTransformation:
+    """`optax.chain` of the lifted members, so that stock transformations and ours mix freely.
+
+    A wrapper around ours, such as `optax.inject_hyperparams(jaxsparse.adam)`, needs no lifting and
+    gets none, so its rule keeps its kernel.
+
+    >>> tx, table = jaxsparse.chain(optax.clip(1.0), jaxsparse.sgd(0.5)), jnp.zeros(2)
+    >>> tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table))[0].to_dense().tolist()
+    [0.0, -0.5]
+    """
+    final = [tx.must_be_last if isinstance(tx, SparseTransformation) else None for tx in txs]
+    for name in final[:-1]:
+        object_to_follower(name)
+    members = (lift_if_needed(tx, is_last=i == len(txs) - 1) for i, tx in enumerate(txs))
+    chained = SparseTransformation(*optax.chain(*members))
+    chained.must_be_last = final[-1] if final else None
+    return chained
+
+
+def lift_if_needed(tx: optax.GradientTransformation, is_last: bool = True) -> SparseTransformation:
+    lifted = lift(tx)
+    if lifted is tx:
+        return lifted
+    stock = optax.with_extra_args_support(tx)
+
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra: object
+    ) -> tuple[Updates, State]:
+        if not _works_as_it_is(stock, updates, state, params, extra):
+            return lifted.update(updates, state, params, **extra)
+        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, ExactAdamWState))
+        if not is_last and any(isinstance(node, ExactAdamWState) for node in nodes):
+            object_to_follower("exact_adamw")
+        return stock.update(updates, state, params, **extra)
+
+    return SparseTransformation(lifted.init, update)
+
+
+def _works_as_it_is(
+    tx: optax.GradientTransformationExtraArgs,
+    grads: Updates,
+    state: State,
+    params: Params,
+    extra: dict[str, object],
+) -> bool:
+    """Whether `tx` takes these SparseRows, and gives back SparseRows for the rows that they touch.
+
+    Trying it is safe, since stock code either treats SparseRows rightly or raises. But it would
+    mistreat BCOO, `None` and half precision, which lifting also takes care of.
+    """
+    leaves = jax.tree.leaves(grads, is_leaf=is_leaf)
+    tables = [i for i, leaf in enumerate(leaves) if is_sparse(leaf)]
+    halves = (_backend.is_half(getattr(x, "dtype", None)) for x in jax.tree.leaves((grads, params)))
+    if not tables or any(x is None or is_bcoo(x) for x in leaves) or any(halves):
+        return False
+
+    def rows_updated(grads: Updates) -> list[jax.Array]:
+        updates = jax.tree.leaves(tx.update(grads, state, params, **extra)[0], is_leaf=is_leaf)
+        return [updates[i]._leaves[0] for i in tables]
+
+    try:
+        program = _jaxprs.opened(jax.make_jaxpr(rows_updated)(grads))
+    except (TypeError, ValueError, NotImplementedError, AttributeError, IndexError):
+        return False  # If the fault is the caller's, the lifted form raises it too.
+
+    def follows_gradient(rows: _jaxprs.Atom) -> bool:
+        """Not so for `set_to_zero`, whose `zeros_like` touches no row."""
+        read = [rows, *(x for eqn in _jaxprs.ancestors(program, [rows]) for x in eqn.invars)]
+        return not set(map(id, program.invars)).isdisjoint(map(id, read))
+
+    return all(map(follows_gradient, program.outvars))
+
+
+def _sharded_like(params: Params, state: State) -> State:
+    """Under jit, `zeros_like` does not tell XLA to shard its result like its operand."""
+    tables = [
+        (path, p)
+        for path, p in jax.tree.leaves_with_path(params)
+        if isinstance(p, jax.core.Tracer) and _backend.mesh_of(p)
+    ]
+
+    def placed(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        for own, table in tables:
+            if path[len(path) - len(own) :] == own and shape_of(leaf) == table.shape:
+                return _backend.shard_like(table, leaf, table.ndim)
+        return leaf
+
+    return jax.tree.map_with_path(placed, state) if tables else state
