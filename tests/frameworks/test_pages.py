@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxsparse
 from tests.helpers import ROOT
-from tests.test_docs import blocks
+from tests.docs.test_docs import blocks
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/frameworks/*.md")), ids=lambda x: x.name)

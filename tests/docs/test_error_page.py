@@ -11,7 +11,7 @@ import pytest
 
 import jaxsparse
 
-PAGE = (pathlib.Path(__file__).parents[1] / "docs" / "errors.md").read_text("utf-8")
+PAGE = (pathlib.Path(__file__).parents[2] / "docs" / "errors.md").read_text("utf-8")
 TABLE = jnp.zeros((6, 2))
 
 
