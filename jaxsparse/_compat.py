@@ -5,6 +5,9 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from ._types import Tree
 
+# The name of the jitted function around every back-end operation, by which jaxprs show such a call.
+BACKEND_CALL = "on_rows"
+
 
 def is_traced(*trees: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
@@ -24,7 +27,7 @@ def is_stored(x: jax.Array) -> bool:
         return True
     name = eqn.primitive.name
     if name == "jit":
-        return bool(eqn.params["name"] == "on_rows")
+        return bool(eqn.params["name"] == BACKEND_CALL)
     if name in ("reshape", "stop_gradient", "pvary", "reshard", "sharding_constraint"):
         return all(map(is_stored, getattr(eqn, "in_tracers", ())))
     return name in ("scan", "while", "cond", "optimization_barrier", "jaxsparse_step_or_fuse")
