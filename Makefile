@@ -57,11 +57,11 @@ lint: $(VENV)/.test
 
 # Compiles whole steps for an H100, without one. Only x86-64 and Arm Linux have the packages.
 gpu-compile: $(GPU_VENV)/.ready
-	JAX_PLATFORMS=cpu JAXSPARSE_CPU_BACKEND=xla TF_CPP_MIN_LOG_LEVEL=2 $(GPU_VENV)/bin/python -m benchmarks.gpu_compile
+	JAX_PLATFORMS=cpu JAXSPARSE_CPU_BACKEND=xla TF_CPP_MIN_LOG_LEVEL=2 $(GPU_VENV)/bin/python -m benchmarks.checks.gpu_compile
 
 # For a machine with a GPU and no network, where $(PYTHON) has jax and torch. It installs nothing.
 gpu-check:
-	PYTHONPATH="bridge:$(GPU_PACKAGES)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+	PYTHONPATH="bridge:$(GPU_PACKAGES)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.checks.gpu_check $(ARGS)
 
 # What else gpu-check needs, in a folder that can be carried to such a machine.
 gpu-check-packages:

@@ -108,7 +108,7 @@ def text_classifier(kind: str) -> Contender:
     """The step of examples/text_classifier_torch.py, with the bridge's layer and Adam, or torch's."""
     sys.path.append("examples")
     import text_classifier_torch as example
-    import text_task
+    from common import text_task
 
     task = text_task.from_command_line(None, "out/unused.png", [])
     batches = list(itertools.islice(text_task.batches(task.train, 0), BATCHES))

@@ -10,9 +10,9 @@ import optax
 from tqdm import tqdm
 
 import jaxsparse
-import text_task
+from common import text_task
+from common.text_task import LEARNING_RATE, Split, Task
 from text_classifier import Params, accuracy, initial, loss
-from text_task import LEARNING_RATE, Split, Task
 
 OPTIMIZERS: dict[str, Any] = {
     "lazy": jaxsparse.adamw,

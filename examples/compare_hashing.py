@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 from matplotlib.figure import Figure
 
 import jaxsparse
-import text_task
-from options import positive
+from common import text_task
+from common.options import positive
 from streaming_text import Texts, accuracy, encode, initial, train_epoch
 
 

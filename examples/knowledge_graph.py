@@ -16,9 +16,9 @@ from jax import Array
 from tqdm import tqdm
 
 import jaxsparse
-import triples
-from tables import DataError
-from triples import Graph
+from common import triples
+from common.tables import DataError
+from common.triples import Graph
 
 DIMENSIONS, PENALTY, RATE, EPS, BATCHES_AN_EPOCH = 150, 0.03, 0.5, 1e-8, 100
 Complex = tuple[Array, Array]  # Real and imaginary parts.

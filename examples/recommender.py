@@ -18,10 +18,10 @@ from jax import Array
 from scipy.sparse import csr_array
 from tqdm import tqdm
 
-import interactions
 import jaxsparse
-from interactions import Interactions
-from tables import DataError
+from common import interactions
+from common.interactions import Interactions
+from common.tables import DataError
 
 WIDTH, BATCH, HISTORY, LEARNING_RATE = 64, 512, 32, 0.02
 TOP, TESTED_USERS, TESTED_HISTORY = 20, 5_000, 256

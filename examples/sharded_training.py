@@ -16,8 +16,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxsparse
-import launcher
-from options import positive
+from common import launcher
+from common.options import positive
 
 WIDTH, BATCH, BAG = 32, 240, 4
 tx = optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adam(0.02))

@@ -11,11 +11,11 @@ import orbax.checkpoint as ocp
 
 import jaxsparse
 import text_classifier
-import text_task
-from options import positive
+from common import text_task
+from common.options import positive
+from common.text_files import Example
+from common.text_task import LEARNING_RATE, Split
 from text_classifier import Params
-from text_files import Example
-from text_task import LEARNING_RATE, Split
 
 # With one count for all rows, a row that turns up late would take too large a first step.
 tx = optax.chain(

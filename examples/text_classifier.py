@@ -14,8 +14,8 @@ from jax import Array
 from tqdm import tqdm
 
 import jaxsparse
-import text_task
-from text_task import LEARNING_RATE, ROWS, WIDTH, Split, Task
+from common import text_task
+from common.text_task import LEARNING_RATE, ROWS, WIDTH, Split, Task
 
 Params = dict[str, Array]
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import jaxsparse_torch
-import text_task
-from text_task import LEARNING_RATE, ROWS, WIDTH, Split
+from common import text_task
+from common.text_task import LEARNING_RATE, ROWS, WIDTH, Split
 
 
 class Classifier(nn.Module):

@@ -1,4 +1,4 @@
-"""The back end for GPUs, on whatever device there is. benchmarks/gpu_compile.py checks its cost."""
+"""The back end for GPUs, on whatever device there is. benchmarks/checks/gpu_compile.py checks its cost."""
 
 import jax
 import jax.numpy as jnp

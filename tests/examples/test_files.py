@@ -6,9 +6,8 @@ import zipfile
 
 import pytest
 
-import text_files
-import triples
-from tables import DataError
+from common import text_files, triples
+from common.tables import DataError
 
 EXAMPLES = [
     ("café, please; now", "order"),

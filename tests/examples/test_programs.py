@@ -13,9 +13,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 import knowledge_graph
-import text_task
+from common import text_task
+from common.triples import Graph
 from tests.helpers import ROOT, assert_close, assert_same_bits, run_python
-from triples import Graph
 
 
 @pytest.fixture

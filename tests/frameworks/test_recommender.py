@@ -4,9 +4,9 @@ import sys
 import numpy as np
 import pytest
 
-import interactions
 import recommender
-from tables import DataError
+from common import interactions
+from common.tables import DataError
 
 PAIRS = [(user, item) for user in ("ann", "b 2", "007") for item in ("tea", "é", "7", "07")]
 

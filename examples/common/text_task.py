@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-import text_files
-from options import positive
-from tables import DataError
+from common import text_files
+from common.options import positive
+from common.tables import DataError
 
 ROWS, WIDTH, BATCH = 2**20, 64, 64
 MAX_FEATURES = 256

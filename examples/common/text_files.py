@@ -9,8 +9,8 @@ import sysconfig
 import unicodedata
 from typing import NamedTuple
 
-import tables
-from tables import DataError, Row
+from common import tables
+from common.tables import DataError, Row
 
 Example = tuple[str, str]  # text, label
 

@@ -17,7 +17,7 @@ import time
 
 import numpy as np
 
-from .workloads import POOLED, PUBLISHED, Workload
+from ..workloads import POOLED, PUBLISHED, Workload
 
 _PACKAGES = "jax", "torch", "optax", "scipy", "pytest", "hypothesis"
 _CONTENDERS = {
@@ -50,7 +50,7 @@ def workloads(small: bool) -> list[Workload]:
 
 def measure(contender: str, small: bool, folder: pathlib.Path) -> None:
     """Saves each workload's median time, and samples of its tables after the first and last step."""
-    from . import pooled_steps  # The parent must not take any of the GPU's memory.
+    from .. import pooled_steps  # The parent must not take any of the GPU's memory.
 
     build = pooled_steps.in_torch if contender in ("torch", "bridge") else pooled_steps.in_jax
     for workload in workloads(small):
@@ -135,7 +135,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, title in _CONTENDERS.items():
             print(f"Timing {title}.", flush=True)
-            command = "-m", "benchmarks.gpu_check", "--measure", name, folder, *["--cpu"] * args.cpu
+            command = (
+                "-m",
+                "benchmarks.checks.gpu_check",
+                "--measure",
+                name,
+                folder,
+                *["--cpu"] * args.cpu,
+            )
             finished, output = _run(_CONTENDER_SECONDS, *command)
             faults += [] if finished else [f"Timing {title} failed:\n\n```\n{output}\n```"]
         table, disagreements = _race_table(args.cpu, pathlib.Path(folder))

@@ -11,7 +11,7 @@ import torch
 import jaxsparse
 import jaxsparse_torch
 
-from .jax_steps import backend
+from ..jax_steps import backend
 
 ROWS, WIDTH = 2**25 + 1000, 64
 IDS = np.array([ROWS - 1, ROWS - 3, ROWS - 1])

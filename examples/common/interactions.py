@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-import tables
-from tables import DataError
+from common import tables
+from common.tables import DataError
 
 USER_NAMES = ("user", "user_id", "uid", "customer", "customer_id", "visitor_id", "session_id")
 ITEM_NAMES = (

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-import tables
-from tables import DataError
+from common import tables
+from common.tables import DataError
 
 Triple = list[str]  # head, relation, tail
 
