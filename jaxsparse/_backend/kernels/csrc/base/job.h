@@ -10,7 +10,7 @@
 
 namespace jaxsparse {
 
-enum class Output : int32_t { kUpdate, kCleared, kSquaredNorms, kAdd, kAssign };
+enum class Output : int32_t { kUpdate, kCleared, kSquaredNorms, kAdd };
 
 enum Flag : int32_t {
   kSummed = 1,       // The ids are sorted and distinct, with padding last.

@@ -107,7 +107,7 @@ class JobReader {
     job.table_rows = fields[kTableRows], job.last_axis = fields[kLastAxis];
     ReadScalars(job);
     ReadGradient(job.grad);
-    const bool writes_param = job.output == Output::kAdd || job.output == Output::kAssign;
+    const bool writes_param = job.output == Output::kAdd;
     if (!writes_param) {
       job.result_rows = const_cast<int32_t*>(IdsOf(Result()));
       job.result = MatrixOf(Result());

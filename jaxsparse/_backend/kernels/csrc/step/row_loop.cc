@@ -85,7 +85,6 @@ class Stepper {
     }
     if (job_.Has(kDecay)) AddParams(job_.scalars.scale * job_.scalars.decay, update, size);
     if (output == Output::kSquaredNorms) WriteSquaredNorms(block, values, result);
-    if (output == Output::kAssign) Write<kWidth, /*kAdd=*/false>(job_.param, block, values);
     if (output == Output::kAdd) AddToParam(block, values);
   }
 
