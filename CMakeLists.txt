@@ -1,9 +1,11 @@
+# Builds libjaxsparse.so, the CPU kernels, from jaxsparse/_backend/kernels/csrc.
 cmake_minimum_required(VERSION 3.18)
 project(jaxsparse LANGUAGES NONE)
 
 option(JAXSPARSE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
-# A missing tool leaves the package on its XLA form. A compile error still fails the install.
+# Without a compiler or jaxlib's headers, the package installs without kernels and runs on XLA alone.
+# A compile error still fails the install.
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
@@ -32,13 +34,15 @@ add_library(kernels MODULE ${sources})
 target_compile_features(kernels PRIVATE cxx_std_17)
 target_include_directories(kernels PRIVATE jaxsparse/_backend/kernels/csrc)
 target_include_directories(kernels SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
-# Without contraction every instruction set rounds alike. The others let loops vectorize.
+# -ffp-contract=off forbids fused multiply-add, so that every instruction set rounds alike.
+# The other -f flags let the compiler vectorize the loops.
 target_compile_options(kernels PRIVATE
   -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
-  # Clang's `flatten` inlines one level only, and what it leaves out gets no wide instructions.
+  # Clang's `flatten` inlines only one level of calls, and a function that is not inlined is
+  # compiled without AVX. A huge threshold inlines the rest (see base/instruction_set.h).
   target_compile_options(kernels PRIVATE "SHELL:-mllvm -inline-threshold=100000")
-  # It would also unroll a loop over lanes before vectorizing it, and so leave it scalar.
+  # Clang would also unroll a fixed-length loop before vectorizing it, which leaves the loop scalar.
   target_compile_options(kernels PRIVATE -fno-unroll-loops)
 endif()
 set_target_properties(kernels PROPERTIES

@@ -1,8 +1,10 @@
-// Getting a woken thread onto a core of its own.
+// Moves a newly woken worker thread off the core of the thread that woke it.
 //
-// In a virtual machine Linux takes a sleeping core for a busy one, and so often queues a thread
-// that we wake behind ourselves, where it helps with nothing. The waker therefore notes its core
-// and calls LetWokenThreadsRun, and each woken thread first calls LeaveCore.
+// In a virtual machine, Linux takes a sleeping core for a busy one. It therefore often queues a
+// woken thread behind its waker, on the same core, and the two run one after the other. To prevent
+// that, the waker notes its core with CurrentCore, wakes the workers and calls LetWokenThreadsRun.
+// Each worker first calls LeaveCore with the waker's core. On other systems these functions do
+// nothing.
 #pragma once
 
 #if defined(__linux__)
@@ -16,12 +18,14 @@ namespace jaxsparse {
 
 #if defined(__linux__)
 
+// Returns the number of the core that runs the calling thread, or -1 if that is unknown.
 inline int CurrentCore() { return sched_getcpu(); }
 
+// Yields the core, so that a worker queued behind the calling thread can run and leave.
 inline void LetWokenThreadsRun() {
   using Clock = std::chrono::steady_clock;
-  // A yield that takes long went to other work, so the cores are busy. Going without for ten times
-  // as long bounds what is lost to that at a tenth.
+  // A slow yield means that other work got the core, so all cores are busy. Skipping the yield for
+  // ten times as long limits the loss to a tenth of the running time.
   static std::atomic<Clock::time_point> paused_until{Clock::time_point{}};
   const Clock::time_point start = Clock::now();
   if (start < paused_until.load()) return;
@@ -30,7 +34,8 @@ inline void LetWokenThreadsRun() {
   if (waited > std::chrono::microseconds(500)) paused_until = start + 10 * waited;
 }
 
-// The thread's affinity ends as it began.
+// Moves the calling thread to another allowed core if it is running on `core`. Excluding `core`
+// from the thread's affinity forces the move, and the original affinity is then restored.
 inline void LeaveCore(int core) {
   cpu_set_t allowed;
   if (core < 0 || CurrentCore() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;

@@ -1,4 +1,4 @@
-// Compiling a function for several instruction sets, and choosing among them at run time.
+// Compiles a function once for each instruction set, and chooses among the variants at run time.
 #pragma once
 
 #include <atomic>
@@ -6,10 +6,13 @@
 
 namespace jaxsparse {
 
+// Lists the sets from narrowest to widest, in the order of INSTRUCTION_SETS in kernels/abi.py.
 enum class InstructionSet : int32_t { kBaseline, kAvx2, kAvx512 };
 
+// Returns the size of one vector register of `set`.
 constexpr int64_t VectorBytes(InstructionSet set) { return 16 << static_cast<int32_t>(set); }
 
+// Returns whether this processor can run code that was compiled for `set`.
 inline bool Supports(InstructionSet set) {
 #if defined(__x86_64__)
   __builtin_cpu_init();
@@ -22,19 +25,22 @@ inline bool Supports(InstructionSet set) {
   return set == InstructionSet::kBaseline;
 }
 
+// The set that the kernels use. It starts as the widest that the processor supports.
 inline std::atomic<InstructionSet> instruction_set{
     Supports(InstructionSet::kAvx512) ? InstructionSet::kAvx512
     : Supports(InstructionSet::kAvx2) ? InstructionSet::kAvx2
                                       : InstructionSet::kBaseline};
 
-// Makes later calls use this set. Returns false, and changes nothing, if the processor lacks it.
+// Makes later kernel calls use `set`. Returns false, and changes nothing, if the processor lacks
+// it.
 inline bool UseInstructionSet(InstructionSet set) {
   if (!Supports(set)) return false;
   instruction_set = set;
   return true;
 }
 
-// `flatten` inlines everything that kFunction calls into a body that may use wider instructions.
+// Holds one wrapper of kFunction for each instruction set. A `target` attribute applies only to the
+// function that carries it, so `flatten` inlines kFunction and all its callees into the wrapper.
 template <auto kFunction, class Signature = decltype(kFunction)>
 struct Variants;
 
@@ -52,6 +58,7 @@ struct Variants<kFunction, Result (*)(Args...)> {
 #endif
 };
 
+// Returns a pointer to kFunction as compiled for kSet. Outside x86-64 that is always the baseline.
 template <InstructionSet kSet, auto kFunction>
 decltype(kFunction) CompiledFor() {
 #if defined(__x86_64__)
@@ -62,6 +69,7 @@ decltype(kFunction) CompiledFor() {
     return Variants<kFunction>::Baseline;
 }
 
+// Returns a pointer to kFunction as compiled for the instruction set in use.
 template <auto kFunction>
 decltype(kFunction) Vectorized() {
   using Set = InstructionSet;

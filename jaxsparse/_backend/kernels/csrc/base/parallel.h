@@ -1,5 +1,5 @@
-// A parallel loop on the caller's own thread pool, XLA's or torch's. A pool of ours would spin
-// against that one.
+// Runs parallel loops on the caller's thread pool, XLA's or torch's. Idle threads spin, so a second
+// pool would compete with the first for cores.
 #pragma once
 
 #include <algorithm>
@@ -17,32 +17,36 @@
 
 namespace jaxsparse {
 
+// The work of one thread in a parallel loop, given that thread's number.
 using Worker = std::function<void(int64_t number)>;
 
+// Describes a borrowed thread pool.
 struct Pool {
   int64_t threads = 1;
-  // Tries to run workers 0 to count - 1, on any threads and at any time. It may fail to.
+  // Tries to run workers 0 to count - 1, on any threads and at any time. It may skip some or throw.
   std::function<void(int64_t count, const Worker& worker)> start;
 
+  // Returns the same pool, limited to `wanted` threads but to no fewer than one.
   Pool AtMost(int64_t wanted) const { return {std::clamp<int64_t>(wanted, 1, threads), start}; }
 };
 
-// Below these amounts of memory traffic, waking a thread or handing out a task costs more than it
-// saves.
+// The least memory traffic that repays waking a thread, and handing out a task.
 constexpr int64_t kBytesPerThread = 32 << 10;
 constexpr int64_t kBytesPerChunk = 32 << 10;
 
-// How many tasks to cut work into: several a thread, so that one that starts late does fewer.
+// Returns how many tasks to make of work that touches `bytes` of memory. There are several for each
+// thread, so that a thread that starts late can take fewer.
 inline int64_t ChunkCount(const Pool& pool, int64_t bytes) {
   return pool.threads == 1 ? 1 : std::clamp<int64_t>(bytes / kBytesPerChunk, 1, 8 * pool.threads);
 }
 
-// Takes subnormal numbers for zero while it lives, as XLA's threads do: x86 is slow on them.
-// It must not live while a pool starts threads, which would inherit the mode.
+// Flushes subnormal numbers to zero on this thread while in scope, as XLA's threads do, because x86
+// is slow on them. It must not be in scope while a pool starts threads, which would inherit the
+// mode.
 class NoSubnormals {
 #if defined(__x86_64__)
  public:
-  NoSubnormals() { _mm_setcsr(saved_ | 0x8040); }
+  NoSubnormals() { _mm_setcsr(saved_ | 0x8040); }  // Flush-to-zero and denormals-are-zero.
   ~NoSubnormals() { _mm_setcsr(saved_); }
 
  private:
@@ -50,13 +54,15 @@ class NoSubnormals {
 #endif
 };
 
-// Runs task(i, worker) for i from 0 to count - 1, where `worker` is below pool.threads and is the
-// same for no two tasks that run at once. If tasks throw, the first exception is thrown here, once
-// all have ended.
+// Calls task(i, worker) for i from 0 to count - 1 on the threads of `pool`, and returns when all
+// have finished. `worker` is below pool.threads and differs between tasks that run at once, so it
+// can index scratch memory. If tasks throw, the first exception is rethrown once no task is
+// running.
 //
-// Each worker begins with a share of its own, so that successive loops find their rows in the same
-// core's cache, and then helps with the others. The caller waits only for tasks that have begun,
-// so a pool that is busy, even with calls like this, delays nothing.
+// Each worker starts on a fixed share of the tasks, so that successive loops find their rows in the
+// same core's cache, and then steals from the other shares. The calling thread works too, and waits
+// only for tasks that have begun. A busy pool therefore delays nothing, even if its threads are all
+// inside ParallelFor.
 template <class Task>
 void ParallelFor(const Pool& pool, int64_t count, const Task& task) {
   const int64_t workers = std::min(pool.threads, count);
@@ -72,8 +78,8 @@ void ParallelFor(const Pool& pool, int64_t count, const Task& task) {
   const auto begin = [=](int64_t owner) { return count * owner / workers; };
   std::atomic<bool> failed{false};
   std::exception_ptr failure;
-  // A worker that starts after this function has returned claims nothing, and so never follows the
-  // references to its locals.
+  // A worker may start after this function has returned. It keeps `shares` alive and finds every
+  // task claimed, so it never follows the dangling references to the other locals.
   const Worker worker = [=, &task, &failed, &failure](int64_t number) {
     [[maybe_unused]] const NoSubnormals mode;
     for (int64_t turn = 0; turn < workers; ++turn) {
@@ -92,7 +98,7 @@ void ParallelFor(const Pool& pool, int64_t count, const Task& task) {
   try {
     pool.start(workers, worker);
   } catch (const std::exception&) {
-    // There was no memory or no thread to spare. The tasks that are left run below.
+    // The pool had no memory or no thread to spare, so the calling thread runs what is left.
   }
   worker(0);
   for (int64_t owner = 0; owner < workers; ++owner) {
@@ -102,13 +108,14 @@ void ParallelFor(const Pool& pool, int64_t count, const Task& task) {
   if (failure) std::rethrow_exception(failure);
 }
 
-// Calls f(begin, end) on stretches of 0 to count, in parallel if reading `bytes` repays it.
+// Calls f(begin, end) on disjoint ranges that cover 0 to `count`. `bytes` is the memory traffic of
+// the whole loop, which decides how many threads of `pool` are worth waking.
 template <class F>
-void ForEachStretch(const Pool& pool, int64_t count, int64_t bytes, const F& f) {
+void ForEachRange(const Pool& pool, int64_t count, int64_t bytes, const F& f) {
   const Pool workers = pool.AtMost(bytes / kBytesPerThread);
-  const int64_t stretches = std::min(count, ChunkCount(workers, bytes));
-  ParallelFor(workers, stretches,
-              [&](int64_t i, int64_t) { f(count * i / stretches, count * (i + 1) / stretches); });
+  const int64_t ranges = std::min(count, ChunkCount(workers, bytes));
+  ParallelFor(workers, ranges,
+              [&](int64_t i, int64_t) { f(count * i / ranges, count * (i + 1) / ranges); });
 }
 
 }  // namespace jaxsparse

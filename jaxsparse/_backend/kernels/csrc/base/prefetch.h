@@ -1,4 +1,4 @@
-// Asking for memory before it is needed.
+// Prefetches table rows, whose addresses the hardware cannot predict.
 #pragma once
 
 #include <algorithm>
@@ -9,21 +9,23 @@
 
 namespace jaxsparse {
 
+// The prefetch distance, in bytes.
 constexpr int64_t kBytesAhead = 2048;
 
-// Where a line is wanted, as __builtin_prefetch numbers it. The second-level cache can wait for
-// several times as many lines at once as the first.
+// Names the cache that receives a line, as __builtin_prefetch numbers them. The L2 cache can have
+// several times as many misses outstanding as the L1 cache.
 enum Level { kSecondLevel = 2, kFirstLevel = 3 };
 
-// Asks for the line that lies `offset` bytes from `base`, which need not be anybody's memory.
+// Prefetches the cache line that lies `offset` bytes from `base`. The address need not be valid.
 template <Level kLevel = kFirstLevel>
 void Prefetch(const void* base, int64_t offset) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLevel);
-  asm volatile("");  // Or else GCC finds that this function does nothing, and drops its calls.
+  asm volatile("");  // Without this, GCC finds the function free of effects and drops its calls.
 }
 
-// The row need not exist. Only the start of a long one is asked for: the hardware finds the rest.
+// Prefetches `row` of `table`. Neither needs to exist. Only the start of a long row is prefetched,
+// since the hardware prefetcher then finds the rest.
 template <Level kLevel = kFirstLevel>
 void PrefetchRow(const Matrix& table, int64_t row) {
   const int64_t first = row * table.row_bytes, bytes = std::min(table.row_bytes, kBytesAhead);
@@ -31,7 +33,7 @@ void PrefetchRow(const Matrix& table, int64_t row) {
   if (bytes % kCacheLine != 0 && bytes > 8) Prefetch<kLevel>(table.data, first + bytes - 1);
 }
 
-// How many scattered rows early to ask for memory.
+// Returns the prefetch distance for scattered rows of `table`, in rows.
 inline int64_t RowsAhead(const Matrix& table) {
   return std::clamp<int64_t>(kBytesAhead / (table.width * SizeOf(table.type)), 1, 24);
 }

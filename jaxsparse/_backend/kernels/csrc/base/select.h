@@ -1,17 +1,18 @@
-// Picking a few items out of many, to know which of them come next.
+// Collects the positions that pass a test into short lists. A loop over such a list knows which
+// items come next, and so can prefetch for them.
 #pragma once
 
 #include <cstdint>
 
 namespace jaxsparse {
 
-// Calls f(places, size) on lists of at most kMost of the i below `count` that are picked(i), in
-// order. `picked` must have no conditions, so that it is vectorized.
+// Finds, in order, each i below `count` for which picked(i) is true, and calls f(positions, size)
+// on lists of at most kMost of them. `picked` must be free of branches, so that it is vectorized.
 template <int64_t kMost, class Picked, class F>
 void ForEachSelection(int64_t count, const Picked& picked, const F& f) {
   constexpr uint32_t kBits = 32;
   static_assert(kMost >= kBits);
-  int64_t places[kMost];
+  int64_t positions[kMost];
   for (int64_t next = 0; next < count;) {
     int64_t size = 0;
     for (; next < count && size + kBits <= kMost; next += kBits) {
@@ -22,9 +23,9 @@ void ForEachSelection(int64_t count, const Picked& picked, const F& f) {
       } else {
         for (uint32_t i = 0; next + i < count; ++i) mask |= uint32_t(picked(next + i)) << i;
       }
-      for (; mask != 0; mask &= mask - 1) places[size++] = next + __builtin_ctz(mask);
+      for (; mask != 0; mask &= mask - 1) positions[size++] = next + __builtin_ctz(mask);
     }
-    f(places, size);
+    f(positions, size);
   }
 }
 

@@ -1,3 +1,4 @@
+// Implements the sums of base/sum.h, with the running totals held in vector registers.
 #include "base/sum.h"
 
 #include <algorithm>
@@ -10,11 +11,13 @@ namespace jaxsparse {
 namespace {
 
 constexpr int64_t kMaxVectors = 8;  // Half of AVX2's registers.
-// Most ids of a batch are repeats that the cache has, so it takes many to keep memory busy.
+// Most ids of a batch are repeats that hit the cache, so keeping memory busy takes a long distance.
 constexpr int64_t kSumBytesAhead = 16384;
-constexpr int64_t kCachedBytes = 512 << 10;  // A smaller matrix stays in the cache unasked.
+// A matrix up to this size stays in the cache without prefetching.
+constexpr int64_t kCachedBytes = 512 << 10;
 
-// Compilers keep an array of these in registers, but one of plain numbers on the stack.
+// Holds kLength numbers. Compilers keep an array of these in registers, but would put an array of
+// plain numbers on the stack.
 template <class T, int64_t kLength>
 struct Vector {
   typedef T Numbers __attribute__((vector_size(kLength * sizeof(T))));
@@ -25,23 +28,23 @@ struct Vector {
     if constexpr (std::is_same_v<Format, Full<T>>) {
       std::memcpy(&numbers, from, sizeof numbers);
     } else {
-      T wide[kLength];
+      T widened[kLength];
 #pragma omp simd
-      for (int64_t j = 0; j < kLength; ++j) wide[j] = Format::Widen(from[j]);
-      std::memcpy(&numbers, wide, sizeof numbers);
+      for (int64_t j = 0; j < kLength; ++j) widened[j] = Format::Widen(from[j]);
+      std::memcpy(&numbers, widened, sizeof numbers);
     }
   }
 };
 
-// Sums a run in registers, one tile of kVectors * kLength columns at a time. To serve any width
-// without a scalar tail, the last tile and the last vector are moved back until they end with the
-// row. The columns that two of them then share are summed twice, to the same result.
+// Implements SumPass, summing each run in registers, one tile of kVectors * kLength columns at a
+// time. To serve any width without a scalar tail, the last tile and the last vector are moved back
+// until they end where the row ends. Columns in an overlap are summed twice, to the same result.
 template <class T, class Format, int64_t kLength, int64_t kVectors>
 void SumRuns(const Matrix& from, const Runs& all, const Upcoming& upcoming, T* sums) {
   using Stored = typename Format::Stored;
   using V = Vector<T, kLength>;
   constexpr int64_t kTile = kVectors * kLength, kTileBytes = kTile * sizeof(Stored);
-  // Copies, which the compiler knows that no store can change.
+  // The compiler knows that no store aliases these local copies, so it need not reload them.
   const Matrix matrix = from;
   const Runs runs = all;
   const int64_t width = matrix.width, stride = matrix.row_bytes / sizeof(Stored);
@@ -93,7 +96,8 @@ void SumRuns(const Matrix& from, const Runs& all, const Upcoming& upcoming, T* s
 
 int64_t DivideUp(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
-// The loop with the fewest tiles for this width, and then the fewest vectors in a tile.
+// Returns the variant of SumRuns that covers `width` with the fewest tiles of at most kMost
+// vectors, and among those the one with the fewest vectors in a tile.
 template <InstructionSet kSet, class T, class Format, int64_t kMost, int64_t kVectors = kMost>
 SumPass<T> LoopFor(int64_t width) {
   constexpr int64_t kLength = VectorBytes(kSet) / sizeof(T);
@@ -113,7 +117,7 @@ SumPass<T> SumPassOf(const Matrix& matrix) {
   return WithFormat<T>(matrix, [width = matrix.width](auto format) -> SumPass<T> {
     using Format = decltype(format);
     using Set = InstructionSet;
-    // float64 is for checking, not for speed, so it gets few loops to compile.
+    // float64 serves to check results, not to be fast, so few variants are compiled for it.
     constexpr int64_t kMost = sizeof(T) == 8 ? 1 : kMaxVectors;
     const auto fits = [=](Set set) {
       return set <= instruction_set && VectorBytes(set) <= width * int64_t{sizeof(T)};

@@ -1,5 +1,8 @@
-// The entry points for another framework's tensors, which are used in their own memory and on its
-// own threads. dlpack.py is the other side, and says what the tensors must be like.
+// Defines the entry points for another framework's tensors, which the kernels use in place and on
+// that framework's threads. kernels/dlpack.py calls them, and states what each tensor must be like.
+//
+// Every entry point ends with the arguments `loop` and `threads` (see PoolOf). It returns a
+// Failure, which is negative, or else a count or zero. An optional tensor is null when absent.
 #include <algorithm>
 #include <cstring>
 #include <functional>
@@ -17,7 +20,7 @@
 
 namespace jaxsparse {
 
-// The layout of the DLPack protocol's DLTensor.
+// Mirrors the memory layout of the DLPack protocol's DLTensor.
 struct Tensor {
   enum Kind : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4 };
 
@@ -30,6 +33,7 @@ struct Tensor {
   const int64_t *shape, *strides;
   uint64_t byte_offset;
 
+  // Returns the product of the first `axes` dimensions.
   int64_t Size(int32_t axes) const {
     int64_t size = 1;
     for (int32_t axis = 0; axis < axes; ++axis) size *= shape[axis];
@@ -50,6 +54,7 @@ T* DataOf(const Tensor* tensor) {
   return tensor ? reinterpret_cast<T*>(tensor->base + tensor->byte_offset) : nullptr;
 }
 
+// Views a contiguous tensor as a matrix of `rows` rows. A null tensor gives an absent matrix.
 Matrix MatrixOf(const Tensor* tensor, int64_t rows) {
   if (!tensor) return {};
   return {DataOf<char>(tensor), tensor->ElementType(), rows, tensor->Size() / rows};
@@ -62,6 +67,8 @@ using HostLoop = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
                              void (*body)(int64_t begin, int64_t end, void* context),
                              void* context);
 
+// Returns a pool of `threads` threads that runs on the framework's parallel `loop`. If `loop` is
+// null, the pool starts new threads for each parallel loop.
 Pool PoolOf(HostLoop loop, int64_t threads) {
   const auto on_new_threads = [](int64_t count, const Worker& worker) {
     for (int64_t number = 1; number < count; ++number) std::thread(worker, number).detach();
@@ -75,9 +82,10 @@ Pool PoolOf(HostLoop loop, int64_t threads) {
   return loop ? Pool{threads, on_host_threads} : Pool{threads, on_new_threads};
 }
 
-// Entry points return one of these, or else a count or zero.
+// The error codes of the entry points, which kernels/dlpack.py turns into exceptions.
 enum Failure : int64_t { kIndexOutside = -1, kNoMemory = -2 };
 
+// Returns f(), or kNoMemory if an allocation fails. An exception must not unwind into Python.
 template <class F>
 int64_t Guarded(const F& f) {
   try {
@@ -87,7 +95,7 @@ int64_t Guarded(const F& f) {
   }
 }
 
-// One table's step, as dlpack.py packs it.
+// Holds one table's step, as kernels/dlpack.py packs it.
 struct PackedJob {
   int32_t kernel, flags;
   std::array<uint32_t, 2> seed;
@@ -98,7 +106,8 @@ struct PackedJob {
 
 static_assert(sizeof(PackedJob) == 200 || sizeof(void*) != 8, "dlpack.py packs it differently");
 
-// Writes a row number for each entry. Returns false if any lies outside the table.
+// Writes to `rows` the flat row number of each column of `indices`, which index the leading axes of
+// `param`. Returns false if any index lies outside its axis.
 bool Flatten(const Tensor& indices, const Tensor& param, int32_t* rows) {
   const int64_t count = indices.shape[1];
   uint64_t outside = 0;
@@ -112,30 +121,32 @@ bool Flatten(const Tensor& indices, const Tensor& param, int32_t* rows) {
   return !outside;
 }
 
-// A tensor's own claim to be coalesced is not trusted: a repeated row would be written by two
-// threads at once. Ids in no order end the search at once.
-bool Rise(const int32_t* rows, int64_t count) {
+// Returns whether `rows` are sorted and distinct. A tensor's own claim to be coalesced is not
+// trusted, because two threads could then write a repeated row at once. The check is cheap for
+// unsorted ids, since it stops at the first pair that is out of order.
+bool IsStrictlyIncreasing(const int32_t* rows, int64_t count) {
   return std::adjacent_find(rows, rows + count, std::greater_equal<>()) == rows + count;
 }
 
+// Returns the Job that adds the update of `packed` to its parameter. `rows` comes from Flatten.
 Job JobOf(const PackedJob& packed, const int32_t* rows) {
   const Tensor &param = *packed.param, &indices = *packed.indices;
   Job job;
   job.kernel = &Kernels()[packed.kernel], job.output = Output::kAdd, job.seed = packed.seed;
-  job.arithmetic = param.ElementType() == Type::kF64 ? Type::kF64 : Type::kF32;
+  job.compute_dtype = param.ElementType() == Type::kF64 ? Type::kF64 : Type::kF32;
   job.scalars = Scalars(packed.scalars.data(), packed.scalars.size(), MatrixOf(packed.history));
   job.table_rows = param.Size(indices.shape[0]);
   job.last_axis = param.ndim > indices.shape[0] ? param.shape[param.ndim - 1] : 1;
   job.param = MatrixOf(&param, job.table_rows);
   job.grad.ids = rows, job.grad.count = indices.shape[1];
   job.grad.values = packed.values ? MatrixOf(packed.values, job.grad.count)
-                                  : Matrix(nullptr, job.arithmetic, 0, job.param.width);
-  job.flags = packed.flags | (Rise(rows, job.grad.count) ? kSummed : 0);
+                                  : Matrix(nullptr, job.compute_dtype, 0, job.param.width);
+  job.flags = packed.flags | (IsStrictlyIncreasing(rows, job.grad.count) ? kSummed : 0);
   for (int i = 0; i < kMaxStates; ++i) job.state[i] = MatrixOf(packed.state[i], job.table_rows);
   return job;
 }
 
-// Two parameters may be views of one tensor.
+// Returns whether any two jobs' parameters share memory, as two views of one tensor may.
 bool Overlap(const std::vector<Job>& jobs) {
   std::vector<std::pair<uintptr_t, uintptr_t>> spans;
   for (const Job& job : jobs) {
@@ -147,6 +158,7 @@ bool Overlap(const std::vector<Job>& jobs) {
   return std::adjacent_find(spans.begin(), spans.end(), overlaps) != spans.end();
 }
 
+// Checks the indices of all jobs and then runs them, one at a time if their parameters overlap.
 int64_t StepTensors(const std::vector<PackedJob>& all, const Pool& pool) {
   int64_t total = 0;
   for (const PackedJob& packed : all) total += packed.indices->shape[1];
@@ -166,6 +178,8 @@ int64_t StepTensors(const std::vector<PackedJob>& all, const Pool& pool) {
   return 0;
 }
 
+// Copies `ids` to `out` as int32, with -1 for `padding`. Returns false if any lies outside the
+// table.
 template <class Id>
 bool Narrow(const Id* ids, int64_t count, int64_t table_rows, int64_t padding, int32_t* out) {
   Id outside = 0;
@@ -183,7 +197,8 @@ Bags BagsOf(int64_t count, const Tensor* ids, const Tensor* offsets, const Tenso
 
 }  // namespace
 
-// If any index lies outside its table, nothing is written.
+// Runs the `count` PackedJobs at `bytes`, in place. If any index lies outside its table, it writes
+// nothing and returns kIndexOutside.
 extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_step(const char* bytes,
                                                                         int64_t count,
                                                                         HostLoop loop,
@@ -195,6 +210,8 @@ extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_step(const ch
   });
 }
 
+// Copies int32 or int64 `ids` to the int32 tensor `out`, with -1 in place of `padding`. Returns
+// kIndexOutside if any id is not in [0, table_rows).
 extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_narrow(
     const Tensor* ids, const Tensor* out, int64_t table_rows, int64_t padding, HostLoop, int64_t) {
   const auto narrow = [&](auto* from) {
@@ -205,6 +222,7 @@ extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_narrow(
   return inside ? int64_t{0} : kIndexOutside;
 }
 
+// Runs SumBags (ops/lookup.h). `offsets` and `weights` are optional.
 extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_sum_bags(
     const Tensor* table, const Tensor* ids, const Tensor* offsets, const Tensor* weights,
     const Tensor* sums, HostLoop loop, int64_t threads) {
@@ -215,6 +233,7 @@ extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_sum_bags(
   });
 }
 
+// Runs DotRows (ops/lookup.h).
 extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_dot_rows(
     const Tensor* table, const Tensor* ids, const Tensor* other, const Tensor* source,
     const Tensor* dots, HostLoop loop, int64_t threads) {
@@ -225,7 +244,9 @@ extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_dot_rows(
   });
 }
 
-// Returns the number of distinct ids. If `rows` is shorter than that, nothing is written.
+// Computes a pooled lookup's gradient for its table, from `grad`, which has a row for each bag.
+// Writes the distinct ids to `rows`, in increasing order, and their gradients to `sums`. Returns
+// the number of distinct ids. If `rows` is shorter than that, nothing is written.
 extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_table_gradient(
     const Tensor* grad, const Tensor* ids, const Tensor* offsets, const Tensor* weights,
     const Tensor* rows, const Tensor* sums, int64_t table_rows, HostLoop loop, int64_t threads) {
@@ -246,7 +267,7 @@ extern "C" [[gnu::visibility("default")]] int64_t jaxsparse_dlpack_table_gradien
       job.grad.values.row_bytes = grad->strides[0] * SizeOf(job.grad.values.type);
     }
     job.table_rows = table_rows, job.result = MatrixOf(sums), job.result_rows = found;
-    job.arithmetic = job.result.type;
+    job.compute_dtype = job.result.type;
     const int64_t count = Run({job}, PoolOf(loop, threads))[0];
     if (count <= room) std::copy_n(found, count, DataOf<int64_t>(rows));
     return count;

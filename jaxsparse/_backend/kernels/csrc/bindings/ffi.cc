@@ -1,5 +1,6 @@
-// The entry points for JAX arrays, which XLA calls from inside a compiled program. ffi.py is the
-// other side.
+// Defines the entry points for JAX arrays, which XLA calls from inside a compiled program.
+// kernels/ffi.py emits the calls, and the two files must agree on the order of operands and
+// results.
 #include "xla/ffi/api/ffi.h"
 
 #include <algorithm>
@@ -23,6 +24,7 @@ namespace ffi = xla::ffi;
 using Ids = ffi::Buffer<ffi::S32>;
 using Words = ffi::Buffer<ffi::U32>;
 
+// Wraps XLA's thread pool. Worker 0 is left to the calling thread. base/cores.h explains LeaveCore.
 Pool PoolOf(ffi::ThreadPool& threads) {
   const auto start = [&threads](int64_t count, const Worker& worker) {
     const int core = CurrentCore();
@@ -49,7 +51,7 @@ Type TypeOf(ffi::DataType type) {
   }
 }
 
-// An empty buffer stands for an absent operand.
+// Views `buffer` as a matrix of `rows` rows. An empty buffer stands for an absent operand.
 Matrix MatrixOf(const ffi::AnyBuffer& buffer, int64_t rows) {
   if (buffer.element_count() == 0) return {};
   const int64_t width = buffer.element_count() / rows;
@@ -62,7 +64,8 @@ const int32_t* IdsOf(const ffi::AnyBuffer& buffer) {
   return buffer.element_count() ? buffer.typed_data<int32_t>() : nullptr;
 }
 
-// An exception must not reach XLA, which would end the process.
+// Calls f and turns its exceptions into errors. An exception that reached XLA would end the
+// process.
 template <class F>
 ffi::Error Guarded(const F& f) {
   try {
@@ -76,12 +79,12 @@ ffi::Error Guarded(const F& f) {
   }
 }
 
-// An operand that is written must share its memory with a result.
+// Throws unless an operand that is written in place shares its memory with its result.
 void CheckAliased(const void* operand, const void* result) {
   if (operand != result) throw std::logic_error("XLA did not alias a table to its result");
 }
 
-// Takes the first of some comma-separated names.
+// Removes the first name from the comma-separated `names`, and returns the kernel of that name.
 const Kernel* NextKernel(std::string_view& names) {
   const std::string_view name = names.substr(0, names.find(','));
   names.remove_prefix(std::min(name.size() + 1, names.size()));
@@ -91,15 +94,16 @@ const Kernel* NextKernel(std::string_view& names) {
   throw std::invalid_argument("there is no kernel for the rule " + std::string(name));
 }
 
-// One job's stretch of the attribute `jobs`.
+// Lists the integers that the attribute `jobs` holds for each job, in order.
 enum Field { kOutput, kFlags, kTableRows, kLastAxis, kHasParam, kStates, kFieldCount };
 
-// Reads the jobs' operands and results, which lie end to end.
+// Builds Jobs from a call's operands and results, which are those of all its jobs, concatenated.
 class JobReader {
  public:
   JobReader(ffi::RemainingArgs operands, ffi::RemainingRets results)
       : operands_(operands), results_(results) {}
 
+  // Returns the next job, given its rule and its kFieldCount `fields`, and consumes its buffers.
   Job Next(const Kernel* kernel, const int64_t* fields) {
     Job job;
     job.kernel = kernel, job.output = static_cast<Output>(fields[kOutput]);
@@ -115,7 +119,7 @@ class JobReader {
     if (fields[kHasParam])
       job.param = MatrixOf(writes_param ? Written() : Operand(), job.table_rows);
     for (int i = 0; i < fields[kStates]; ++i) job.state[i] = MatrixOf(Written(), job.table_rows);
-    if (!job.grad.values.data) job.grad.values = {nullptr, job.arithmetic, 0, job.param.width};
+    if (!job.grad.values.data) job.grad.values = {nullptr, job.compute_dtype, 0, job.param.width};
     return job;
   }
 
@@ -123,8 +127,8 @@ class JobReader {
   void ReadScalars(Job& job) {
     const ffi::AnyBuffer scalars = Operand(), history = Operand(), seed = Operand();
     const size_t count = scalars.element_count();
-    job.arithmetic = TypeOf(scalars.element_type());
-    job.scalars = job.arithmetic == Type::kF64
+    job.compute_dtype = TypeOf(scalars.element_type());
+    job.scalars = job.compute_dtype == Type::kF64
                       ? Scalars(scalars.typed_data<double>(), count, MatrixOf(history))
                       : Scalars(scalars.typed_data<float>(), count, MatrixOf(history));
     if (job.Has(kStochastic)) std::copy_n(seed.typed_data<uint32_t>(), 2, job.seed.begin());
@@ -141,6 +145,7 @@ class JobReader {
   ffi::AnyBuffer Operand() { return *operands_.get<ffi::AnyBuffer>(next_operand_++); }
   ffi::AnyBuffer Result() { return **results_.get<ffi::AnyBuffer>(next_result_++); }
 
+  // Consumes an operand that is written in place, together with the result that aliases it.
   ffi::AnyBuffer Written() {
     const ffi::AnyBuffer table = Operand();
     CheckAliased(table.untyped_data(), Result().untyped_data());
@@ -152,6 +157,7 @@ class JobReader {
   size_t next_operand_ = 0, next_result_ = 0;
 };
 
+// Runs a list of jobs. `rules` names the kernel of each, and `fields` is the attribute `jobs`.
 ffi::Error StepArrays(ffi::ThreadPool threads, std::string_view rules,
                       ffi::Span<const int64_t> fields, ffi::RemainingArgs operands,
                       ffi::RemainingRets results) {
@@ -198,24 +204,24 @@ HashTable HashTableOf(const Words& keys, const Words& stamps, uint32_t capacity)
           capacity};
 }
 
-ffi::Error FindArrays(ffi::ThreadPool threads, uint32_t capacity, Words held, Words stamps,
+ffi::Error FindArrays(ffi::ThreadPool threads, uint32_t capacity, Words table_keys, Words stamps,
                       Words keys, ffi::Result<Ids> slots) {
   return Guarded([&] {
-    Find(HashTableOf(held, stamps, capacity), keys.typed_data(), slots->element_count(),
+    Find(HashTableOf(table_keys, stamps, capacity), keys.typed_data(), slots->element_count(),
          slots->typed_data(), PoolOf(threads));
   });
 }
 
-ffi::Error InsertArrays(ffi::ThreadPool threads, uint32_t capacity, Words held, Words stamps,
+ffi::Error InsertArrays(ffi::ThreadPool threads, uint32_t capacity, Words table_keys, Words stamps,
                         Words keys, ffi::Buffer<ffi::PRED> wanted, Words stamp,
-                        ffi::Result<Words> new_held, ffi::Result<Words> new_stamps,
+                        ffi::Result<Words> new_table_keys, ffi::Result<Words> new_stamps,
                         ffi::Result<Ids> slots, ffi::Result<Ids> fresh,
                         ffi::Result<Words> evictions) {
   return Guarded([&] {
-    CheckAliased(held.untyped_data(), new_held->untyped_data());
+    CheckAliased(table_keys.untyped_data(), new_table_keys->untyped_data());
     CheckAliased(stamps.untyped_data(), new_stamps->untyped_data());
     *evictions->typed_data() =
-        Insert(HashTableOf(held, stamps, capacity), keys.typed_data(), wanted.typed_data(),
+        Insert(HashTableOf(table_keys, stamps, capacity), keys.typed_data(), wanted.typed_data(),
                slots->element_count(), *stamp.typed_data(), slots->typed_data(),
                fresh->typed_data(), PoolOf(threads));
   });

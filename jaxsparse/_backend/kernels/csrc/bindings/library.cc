@@ -1,4 +1,4 @@
-// What Python asks of the library itself.
+// Defines the entry points through which Python checks and configures the library itself.
 #include <cstdint>
 #include <string>
 
@@ -7,11 +7,12 @@
 
 #pragma GCC visibility push(default)
 
-// Raised whenever an entry point changes, so that a stale build is noticed. Adding or changing a
-// rule needs no new version, since jaxsparse_kernel shows it.
+// Returns the ABI version, which must equal VERSION in kernels/abi.py. Raise both whenever an entry
+// point changes, so that a stale build is noticed. Adding or changing a rule needs no new version,
+// since Python compares the rules through jaxsparse_kernel.
 extern "C" int jaxsparse_protocol() { return 4; }
 
-// Gives the name and signature of kernel number `index`. Returns false if there is none.
+// Writes the name and signature of kernel number `index`. Returns false past the last kernel.
 extern "C" bool jaxsparse_kernel(int64_t index, const char** name, const char** signature) {
   const auto& kernels = jaxsparse::Kernels();
   if (index >= static_cast<int64_t>(kernels.size())) return false;
@@ -19,6 +20,7 @@ extern "C" bool jaxsparse_kernel(int64_t index, const char** name, const char** 
   return true;
 }
 
+// Makes later calls use the InstructionSet numbered `set`. Returns 0 if the processor lacks it.
 extern "C" int jaxsparse_use_instruction_set(int set) {
   return jaxsparse::UseInstructionSet(static_cast<jaxsparse::InstructionSet>(set));
 }

@@ -1,3 +1,4 @@
+// Implements the pooled lookups and dot products of ops/lookup.h.
 #include "ops/lookup.h"
 
 #include <algorithm>
@@ -9,14 +10,15 @@
 namespace jaxsparse {
 namespace {
 
+// Implements SumBags in the compute dtype T.
 template <class T>
 void SumBagsAs(const Matrix& table, const Bags& bags, const Matrix& sums, const Pool& pool) {
   constexpr int64_t kBlock = 256;
   const SumPass<T> sum = SumPassOf<T>(table);
-  // As unsigned numbers, negative ids lie beyond the table.
+  // Read as unsigned, a negative id lies past the end of the table, and so adds nothing.
   const auto* order = reinterpret_cast<const uint32_t*>(bags.ids);
   const int64_t bytes = bags.id_count * std::max(table.row_bytes, kCacheLine);
-  ForEachStretch(pool, bags.count, bytes, [&](int64_t begin, int64_t end) {
+  ForEachRange(pool, bags.count, bytes, [&](int64_t begin, int64_t end) {
     for (uint32_t starts[kBlock + 1]; begin < end; begin += kBlock) {
       const int64_t size = std::min(kBlock, end - begin);
       for (int64_t i = 0; i <= size; ++i) starts[i] = bags.Start(begin + i);
@@ -26,9 +28,10 @@ void SumBagsAs(const Matrix& table, const Bags& bags, const Matrix& sums, const 
   });
 }
 
+// Computes `count` dot products on the calling thread, for a table that is stored in Format.
 template <class T, class Format>
-void DotStretch(const Matrix table, const int32_t* ids, const Matrix other, const int32_t* source,
-                int64_t count, T* dots) {
+void DotRange(const Matrix table, const int32_t* ids, const Matrix other, const int32_t* source,
+              int64_t count, T* dots) {
   const int64_t ahead = RowsAhead(table);
   for (int64_t i = 0; i < count; ++i) {
     PrefetchRow(table, ids[std::min(i + ahead, count - 1)]);
@@ -40,12 +43,13 @@ void DotStretch(const Matrix table, const int32_t* ids, const Matrix other, cons
   }
 }
 
+// Implements DotRows in the compute dtype T.
 template <class T>
 void DotRowsAs(const Matrix& table, const int32_t* ids, const Matrix& other, const int32_t* source,
                const Matrix& dots, const Pool& pool) {
-  const auto dot = WithFormat<T>(
-      table, [](auto format) { return Vectorized<DotStretch<T, decltype(format)>>(); });
-  ForEachStretch(pool, dots.rows, dots.rows * table.row_bytes, [&](int64_t begin, int64_t end) {
+  const auto dot =
+      WithFormat<T>(table, [](auto format) { return Vectorized<DotRange<T, decltype(format)>>(); });
+  ForEachRange(pool, dots.rows, dots.rows * table.row_bytes, [&](int64_t begin, int64_t end) {
     dot(table, ids + begin, other, source + begin, end - begin, RowOf(dots, begin, Full<T>{}));
   });
 }

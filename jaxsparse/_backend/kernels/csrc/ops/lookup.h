@@ -1,4 +1,5 @@
-// Pooled lookups, and the dot products that give their weights' gradient. xla.py defines both.
+// Computes pooled lookups, and the dot products that give the gradient of their weights.
+// _backend/xla/reference.py defines both operations in XLA.
 #pragma once
 
 #include <cstdint>
@@ -8,24 +9,27 @@
 
 namespace jaxsparse {
 
-// As Bags in _backend/entries.py. An id outside the table adds nothing.
+// Describes `count` bags that share a flat list of `id_count` ids, like Bags in _backend/job.py. An
+// id outside the table adds nothing.
 struct Bags {
   int64_t count = 0, id_count = 0;
   const int32_t* ids = nullptr;
   const int32_t* offsets = nullptr;  // count + 1 of them, or null if all bags have one size.
-  const void* weights = nullptr;     // In the type of the result, or null.
+  const void* weights = nullptr;     // One for each id, in the result's dtype, or null.
 
-  // Where a bag's ids begin. Whatever the offsets hold, that is within the ids.
+  // Returns the position in `ids` at which `bag` begins, or for bag == count the end of the last
+  // bag. The position is clamped, so that bad offsets cannot cause a read outside `ids`.
   uint32_t Start(int64_t bag) const {
     return offsets ? std::clamp<int64_t>(offsets[bag], 0, id_count) : bag * (id_count / count);
   }
 };
 
-// Writes a row of `sums`, which is float32 or float64, for each bag.
+// Writes to each row of `sums` the weighted sum of one bag's rows of `table`. `sums` is float32 or
+// float64, and `table` has the same dtype or is in half precision.
 void SumBags(const Matrix& table, const Bags& bags, const Matrix& sums, const Pool& pool);
 
-// dots[i] = table[ids[i]] · other[source[i]], or zero if either row is outside its matrix. `other`
-// has the type of `dots`.
+// Writes dots[i] = table[ids[i]] · other[source[i]] for each row i of `dots`, or zero if either row
+// lies outside its matrix. `other` has the dtype of `dots`.
 void DotRows(const Matrix& table, const int32_t* ids, const Matrix& other, const int32_t* source,
              const Matrix& dots, const Pool& pool);
 

@@ -1,3 +1,4 @@
+// Implements ops/overwrite.h.
 #include "ops/overwrite.h"
 
 #include <algorithm>
@@ -10,31 +11,34 @@
 namespace jaxsparse {
 namespace {
 
-constexpr int64_t kListed = 512, kAhead = 16;
-constexpr int64_t kMostThreads = 8;  // Each reads all the ids, so more would gain little.
+constexpr int64_t kSelectionSize = 512, kAhead = 16;
+constexpr int64_t kMostThreads = 8;  // Each thread reads all the ids, so more would gain little.
 
-// Does the task's part that lies in `size` rows from `first` on.
-void OverwriteRange(const Overwriting task, uint32_t first, uint32_t size) {
-  const auto is_ours = [&](int64_t i) { return static_cast<uint32_t>(task.ids[i]) - first < size; };
-  ForEachSelection<kListed>(task.count, is_ours, [&](const int64_t* places, int64_t count) {
-    for (int64_t i = -kAhead; i < count; ++i) {
-      if (i + kAhead < count) {
-        const int64_t start = task.ids[places[i + kAhead]] * task.row_bytes;
-        for (int64_t at = 0; at < std::min(task.row_bytes, kBytesAhead); at += kCacheLine) {
-          Prefetch<kSecondLevel>(task.table, start + at);
+// Writes those rows of `task` whose ids lie in [first, first + size).
+void OverwriteRange(const OverwriteTask task, uint32_t first, uint32_t size) {
+  const auto in_range = [&](int64_t i) {
+    return static_cast<uint32_t>(task.ids[i]) - first < size;
+  };
+  ForEachSelection<kSelectionSize>(
+      task.count, in_range, [&](const int64_t* positions, int64_t count) {
+        for (int64_t i = -kAhead; i < count; ++i) {
+          if (i + kAhead < count) {
+            const int64_t start = task.ids[positions[i + kAhead]] * task.row_bytes;
+            for (int64_t at = 0; at < std::min(task.row_bytes, kBytesAhead); at += kCacheLine) {
+              Prefetch<kSecondLevel>(task.table, start + at);
+            }
+          }
+          if (i < 0) continue;
+          const char* row = task.values + (task.shared ? 0 : positions[i] * task.row_bytes);
+          std::memcpy(task.table + task.ids[positions[i]] * task.row_bytes, row, task.row_bytes);
         }
-      }
-      if (i < 0) continue;
-      const char* row = task.values + (task.shared ? 0 : places[i] * task.row_bytes);
-      std::memcpy(task.table + task.ids[places[i]] * task.row_bytes, row, task.row_bytes);
-    }
-  });
+      });
 }
 
 }  // namespace
 
-// Threads split the rows, not the ids, so that no two write one row.
-void Overwrite(const Overwriting& task, const Pool& pool) {
+// Threads divide the table's rows, not the ids, so that no two threads write the same row.
+void Overwrite(const OverwriteTask& task, const Pool& pool) {
   const int64_t bytes = task.count * task.row_bytes;
   const Pool workers = pool.AtMost(std::min(bytes / kBytesPerThread, kMostThreads));
   const auto begin = [&](int64_t part) { return task.rows * part / workers.threads; };

@@ -1,4 +1,5 @@
-// The kernels of the rules in _optim/, where their formulas and papers are. See rule.h.
+// Defines the kernels of the lazy rules, which leave untouched rows and their state as they are.
+// Each rule's file in _optim/ has its formula and its paper. rules/rule.h describes the interface.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 
 namespace jaxsparse {
 
+// Scales the gradient. This serves plain SGD, and jobs that only sum repeated ids.
 template <class T>
 struct Identity : State<> {
   static constexpr const char* kName = "identity";
@@ -21,6 +23,7 @@ struct Identity : State<> {
   }
 };
 
+// Implements SGD with momentum. The state array is the trace.
 template <class T, bool kNesterov>
 struct Momentum : State<Holds::kNumberPerEntry> {
   static constexpr const char* kName = kNesterov ? "nesterov_momentum" : "momentum";
@@ -36,7 +39,7 @@ struct Momentum : State<Holds::kNumberPerEntry> {
   }
 };
 
-// Adam's arithmetic, given the bias corrections of this step, and the first one of the next.
+// Holds the arithmetic that Adam and PerRowAdam share. The first two state arrays are mu and nu.
 template <class T, bool kNesterov>
 struct AdamFormula {
   T scale;
@@ -49,29 +52,37 @@ struct AdamFormula {
         b2(h, "b2"),
         eps(h.Next("eps")),
         eps_root(h.Next("eps_root")) {}
-  void operator()(const Row<T>& r, int64_t i, T over_c1, T over_c2, T over_next_c1) const {
+  // Steps column i of row `r`, given the reciprocals of this step's two bias corrections and of the
+  // next step's first, which only Nesterov momentum reads.
+  void operator()(const Row<T>& r, int64_t i, T inverse_c1, T inverse_c2, T inverse_next_c1) const {
     const T g = r.grad[i];
     const T mu = r.first[i] = b1.Blend(r.first[i], g);
     const T nu = r.second[i] = b2.Blend(r.second[i], g * g);
-    const T mu_hat = kNesterov ? b1.Blend(mu * over_next_c1, g * over_c1) : mu * over_c1;
-    r.update[i] = scale * (mu_hat / (std::sqrt(nu * over_c2 + eps_root) + eps));
+    const T mu_hat = kNesterov ? b1.Blend(mu * inverse_next_c1, g * inverse_c1) : mu * inverse_c1;
+    r.update[i] = scale * (mu_hat / (std::sqrt(nu * inverse_c2 + eps_root) + eps));
   }
 };
 
+// Implements Adam with one step count for the whole table. The caller computes the bias
+// corrections.
 template <class T, bool kNesterov>
 struct Adam : State<Holds::kNumberPerEntry, Holds::kNumberPerEntry> {
   static constexpr const char* kName = kNesterov ? "nesterov_adam" : "adam";
   AdamFormula<T, kNesterov> adam;
-  T over[3];
+  T inverse_corrections[3];
 
   explicit Adam(Hyper& h) : adam(h) {
-    for (T& inverse : over) inverse = 1 / static_cast<T>(h.Next("corrections"));
+    for (T& inverse : inverse_corrections) inverse = 1 / static_cast<T>(h.Next("corrections"));
   }
   void operator()(Row<T> r) const {
-    ForEachEntry(r, [&](int64_t i) { adam(r, i, over[0], over[1], over[2]); });
+    ForEachEntry(r, [&](int64_t i) {
+      adam(r, i, inverse_corrections[0], inverse_corrections[1], inverse_corrections[2]);
+    });
   }
 };
 
+// Implements Adam with bias corrections that follow each row's own count of updates. The count is
+// the third state array, and saturates in place of overflowing.
 template <class T, bool kNesterov>
 struct PerRowAdam : State<Holds::kNumberPerEntry, Holds::kNumberPerEntry, Holds::kCountPerRow> {
   static constexpr const char* kName = kNesterov ? "per_row_nesterov_adam" : "per_row_adam";
@@ -82,12 +93,14 @@ struct PerRowAdam : State<Holds::kNumberPerEntry, Holds::kNumberPerEntry, Holds:
     int32_t& touches = *static_cast<int32_t*>(r.third);
     touches += touches < std::numeric_limits<int32_t>::max();
     const T count = static_cast<T>(touches), power = std::pow(adam.b1.decay, count);
-    const T over_c1 = 1 / (1 - power), over_c2 = 1 / (1 - std::pow(adam.b2.decay, count));
-    const T over_next_c1 = 1 / (1 - power * adam.b1.decay);
-    ForEachEntry(r, [&](int64_t i) { adam(r, i, over_c1, over_c2, over_next_c1); });
+    const T inverse_c1 = 1 / (1 - power), inverse_c2 = 1 / (1 - std::pow(adam.b2.decay, count));
+    const T inverse_next_c1 = 1 / (1 - power * adam.b1.decay);
+    ForEachEntry(r, [&](int64_t i) { adam(r, i, inverse_c1, inverse_c2, inverse_next_c1); });
   }
 };
 
+// Implements Adagrad, with eps inside the square root as in optax, or outside it as in torch. The
+// state array is the sum of squared gradients.
 template <class T, bool kEpsInSqrt>
 struct Adagrad : State<Holds::kNumberPerEntry> {
   static constexpr const char* kName = kEpsInSqrt ? "adagrad" : "adagrad_eps_outside";
@@ -104,6 +117,7 @@ struct Adagrad : State<Holds::kNumberPerEntry> {
   }
 };
 
+// Implements Adagrad with one accumulator for each row, which sums the row's mean squared gradient.
 template <class T>
 struct RowwiseAdagrad : State<Holds::kNumberPerRow> {
   static constexpr const char* kName = "rowwise_adagrad";
@@ -117,6 +131,7 @@ struct RowwiseAdagrad : State<Holds::kNumberPerRow> {
   }
 };
 
+// Implements Adam with a first moment for each entry, and a second moment for each row.
 template <class T>
 struct PartialRowwiseAdam : State<Holds::kNumberPerEntry, Holds::kNumberPerRow> {
   static constexpr const char* kName = "partial_rowwise_adam";
@@ -140,6 +155,9 @@ struct PartialRowwiseAdam : State<Holds::kNumberPerEntry, Holds::kNumberPerRow> 
   }
 };
 
+// Implements FTRL-Proximal. The state arrays are the linear term z and the sum of squared
+// gradients. The rule computes the new weights directly, and its update is their difference from
+// the old.
 template <class T>
 struct Ftrl : State<Holds::kNumberPerEntry, Holds::kNumberPerEntry> {
   static constexpr const char* kName = "ftrl";

@@ -1,4 +1,4 @@
-// Every rule that has a kernel.
+// Lists every rule that has a kernel. Kernels() in step/rule_pass.h is built from this list.
 #pragma once
 
 #include <tuple>

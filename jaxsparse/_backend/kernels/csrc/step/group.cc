@@ -1,3 +1,8 @@
+// Implements step/group.h, with a counting sort for dense ranges of ids and a radix sort otherwise.
+// Both sorts are stable.
+//
+// The loops that filter store first and then advance conditionally, because a branch on the ids
+// could not be predicted. Such a loop may write one element past its result.
 #include "step/group.h"
 
 #include <algorithm>
@@ -7,9 +12,11 @@
 namespace jaxsparse {
 namespace {
 
-// An id's offset within the range, above the 32 bits that travel with it through the sort.
+// A sort key. The upper word is an id's offset within the range. The lower word is a payload that
+// travels with it: the entry's position, or its row of the values.
 using Key = uint64_t;
 
+// Points to the outputs of a sort, which become the fields of Groups and Runs with the same names.
 struct Sorted {
   int32_t* rows;
   uint32_t *starts, *order;
@@ -17,7 +24,8 @@ struct Sorted {
 
 int BitWidth(uint64_t x) { return x == 0 ? 0 : 64 - __builtin_clzll(x); }
 
-// The loops below store first and advance conditionally, since their branches cannot be predicted.
+// Writes a key for each entry i whose id is in [low, low + range), with payload(i) as its payload.
+// Returns the number of keys.
 template <class Payload>
 int64_t Select(const Entries& entries, uint32_t low, uint32_t range, Payload payload, Key* keys) {
   const int32_t* ids = entries.ids;
@@ -30,6 +38,8 @@ int64_t Select(const Entries& entries, uint32_t low, uint32_t range, Payload pay
   return kept;
 }
 
+// Sorts the `count` keys in scratch.keys into `out`, with one counter for each row of the range.
+// Returns the number of distinct rows.
 int64_t CountingSort(int64_t count, uint32_t low, uint32_t range, SortMemory& scratch, Sorted out) {
   const Key* keys = scratch.keys.Data<Key>();
   uint32_t* next = scratch.counts.Reserve<uint32_t>(range);
@@ -43,12 +53,13 @@ int64_t CountingSort(int64_t count, uint32_t low, uint32_t range, SortMemory& sc
   }
   for (int64_t i = 0; i < count; ++i) {
     uint32_t* place = out.order + next[keys[i] >> 32]++;
-    __builtin_prefetch(place);  // Stores that miss the cache would wait for each other.
+    __builtin_prefetch(place);  // Otherwise stores that miss the cache wait for each other.
     *place = keys[i];
   }
   return size;
 }
 
+// Does the same as CountingSort, in several passes, starting with the least significant digit.
 int64_t RadixSort(int64_t count, uint32_t low, uint32_t range, SortMemory& scratch, Sorted out) {
   if (count == 0) return 0;
   const int bits = std::max(BitWidth(range - 1), 1), widest = std::clamp(BitWidth(count), 6, 12);
@@ -72,7 +83,8 @@ int64_t RadixSort(int64_t count, uint32_t low, uint32_t range, SortMemory& scrat
   return size;
 }
 
-// Puts the weights in the order of the sorted positions, and turns those into rows of the values.
+// Returns the weights in sorted order, stored in `memory`. `order` arrives holding the entries'
+// positions, and leaves holding their rows of the values.
 template <class T>
 const T* SortWeights(const Entries& entries, uint32_t* order, int64_t count, Buffer& memory) {
   const T* weights = RowOf(entries.weights, 0, Full<T>{});
@@ -92,6 +104,7 @@ Groups Group(const Entries& entries, uint32_t low, uint32_t high, SortMemory& sc
   Key* keys = scratch.keys.Reserve<Key>(entries.count);
   const auto position = [](int64_t i) { return i; };
   const auto source = [source = entries.source](int64_t i) { return source[i]; };
+  // Weights are found by position, so a weighted entry's source is looked up only after the sort.
   const int64_t kept = entries.source && !entries.weights.data
                            ? Select(entries, low, range, source, keys)
                            : Select(entries, low, range, position, keys);

@@ -1,4 +1,4 @@
-// Finding which entries of a gradient belong to the same row.
+// Groups the entries of a sparse gradient by the table row that they belong to.
 #pragma once
 
 #include <cstdint>
@@ -10,36 +10,42 @@
 
 namespace jaxsparse {
 
-// The rows that a gradient touches within one range of the table, in rising order.
+// Lists the distinct rows that a gradient touches within one range of the table, in increasing
+// order.
 struct Groups {
   const int32_t* rows = nullptr;
-  // Run i lists what row i sums, in the entries' own order, so that no sum depends on how the work
-  // is divided. It has no `starts` if row i is simply entry i.
+  // Run i lists the entries of rows[i] in their original order, so that no sum depends on how the
+  // work is divided among threads. `starts` is null if rows[i] has entry i and no other.
   Runs runs;
 };
 
-// What a Groups points into.
+// Owns the arrays that a Groups points into.
 struct GroupMemory {
   Buffer rows, starts, order, weights;
 
+  // Returns the total size of the buffers.
   int64_t Bytes() const { return rows.Bytes() + starts.Bytes() + order.Bytes() + weights.Bytes(); }
 };
 
-// What a sort needs only while it runs.
+// Owns the arrays that a sort needs only while it runs.
 struct SortMemory {
   Buffer keys, spare_keys, counts;
 
+  // Returns the total size of the buffers.
   int64_t Bytes() const { return keys.Bytes() + spare_keys.Bytes() + counts.Bytes(); }
 };
 
-// Groups the entries whose ids are in [low, high), and ignores all others.
+// Returns the groups of those `entries` whose ids are in [low, high), and ignores all others. The
+// result points into `memory`, and `scratch` is free for another sort as soon as this returns.
 Groups Group(const Entries& entries, uint32_t low, uint32_t high, SortMemory& scratch,
              GroupMemory& memory);
 
-// The groups of ids that are sorted and distinct already.
+// Returns the groups of `entries` whose ids are already sorted and distinct, without copying. The
+// first id outside [0, table_rows) starts the padding.
 Groups AlreadyGrouped(const Entries& entries, int64_t table_rows);
 
-// parts + 1 bounds that cut the table into ranges with about as many ids each.
+// Returns parts + 1 bounds, from 0 to `table_rows`, that divide the table into ranges with about
+// equally many of `entries` in each. The bounds are estimated from a sample of the ids.
 std::vector<uint32_t> SplitRows(const Entries& entries, int64_t table_rows, int parts);
 
 }  // namespace jaxsparse

@@ -1,3 +1,5 @@
+// Compiles the loop over a block's rows for each rule in rules/list.h, and builds the list of
+// kernels.
 #include "step/rule_pass.h"
 
 #include <algorithm>
@@ -10,11 +12,12 @@
 namespace jaxsparse {
 namespace {
 
-// Summing within this loop lets the arithmetic run while later entries are on their way.
+// Implements RulePass for one rule and width. Summing the gradient within this loop lets the rule's
+// arithmetic overlap the prefetches of later entries.
 template <class T, class Rule, int64_t kWidth>
 void ApplyRule(const Job& job, const Block& rows, const Operands<T>& operands) {
   Hyper hyper(job.scalars);
-  // Copies, which the compiler knows that no store can change.
+  // The compiler knows that no store aliases these local copies, so it need not reload them.
   const Rule rule(hyper);
   const Block block = rows;
   const Operands<T> o = operands;
@@ -49,6 +52,7 @@ void ApplyRule(const Job& job, const Block& rows, const Operands<T>& operands) {
              o.update + i * width,
              first_row(i, later),
              RowOf(second, later, Full<T>{})};
+    // A row-wise rule runs once for each run of the last axis, and other rules once for the row.
     for (int64_t done = size; rule(r), done < width; done += size) {
       r.grad += size, r.param += size, r.update += size;
       r.first += Numbers(Rule::kFirst, size), r.later_first += Numbers(Rule::kFirst, size);
@@ -58,6 +62,7 @@ void ApplyRule(const Job& job, const Block& rows, const Operands<T>& operands) {
   });
 }
 
+// Implements PassChooser. A loop of fixed width can only call the rule on a whole row at once.
 template <class T, class Rule>
 RulePass<T> PassOf(const Job& job) {
   const bool one_run = !Rule::kRowwise || job.last_axis == job.grad.values.width;
@@ -82,7 +87,8 @@ std::string Describe(Holds holds) {
   return "";
 }
 
-// signature_of in abi.py writes the same text from the Python declaration.
+// Returns the text that describes what Rule reads, its state arrays and its hyperparameters.
+// `signature_of` in kernels/abi.py writes the same text from the Python declaration.
 template <class Rule>
 std::string SignatureOf() {
   std::string text = "reads";
@@ -115,7 +121,7 @@ std::vector<Kernel> KernelsAt(std::index_sequence<kIndices...>) {
 }  // namespace
 
 const std::vector<Kernel>& Kernels() {
-  // Never destroyed, since a step may still be running when the process exits.
+  // The list is never destroyed, since a step may still be running when the process exits.
   static const auto& kernels = *new std::vector<Kernel>(
       KernelsAt(std::make_index_sequence<std::tuple_size_v<RuleList<float>>>{}));
   return kernels;

@@ -1,3 +1,5 @@
+// Implements step/schedule.h with two parallel loops: one groups the ids, and one steps the rows.
+// Everything is allocated before the second loop, which is the only one to write the jobs' arrays.
 #include "step/schedule.h"
 
 #include <algorithm>
@@ -14,7 +16,8 @@ constexpr int64_t kIdsPerThread = 4096;  // For fewer, waking a thread costs mor
 constexpr int64_t kMaxParts = 8;         // Every part reads all the ids, so more gain nothing.
 constexpr int64_t kMaxKeptBytes = 64 << 20;
 
-// A call's scratch memory. The calling thread keeps it for its next call, unless it is large.
+// Lends a call its scratch memory. The calling thread keeps the memory for its next call, unless
+// there is more than kMaxKeptBytes.
 class Workspace {
  public:
   ~Workspace() {
@@ -50,7 +53,8 @@ class Workspace {
   Kept& kept_ = OfThisThread();
 };
 
-// One range of one job's table.
+// Describes one sorting task: the rows [low, high) of one job's table, and their groups once
+// sorted.
 struct Part {
   const Job* job;
   uint32_t low, high;
@@ -59,7 +63,8 @@ struct Part {
 
 int64_t IdsToSort(const Job& job) { return job.Has(kSummed) ? 0 : job.grad.count; }
 
-// Threads take whole tables where there are enough of them, and otherwise ranges of a table's rows.
+// Groups the ids of all jobs, and returns the parts in order of job and row. Threads take whole
+// tables if there are enough tables, and otherwise ranges of a table's rows.
 std::vector<Part> GroupIds(const std::vector<Job>& jobs, const Pool& pool, Workspace& workspace) {
   int64_t ids = 0;
   for (const Job& job : jobs) ids += IdsToSort(job);
@@ -83,6 +88,7 @@ std::vector<Part> GroupIds(const std::vector<Job>& jobs, const Pool& pool, Works
   return parts;
 }
 
+// Estimates the memory traffic of stepping `part`, which is the measure for dividing the work.
 int64_t BytesTouched(const Part& part) {
   const Job& job = *part.job;
   const Runs& runs = part.groups.runs;
@@ -92,6 +98,8 @@ int64_t BytesTouched(const Part& part) {
          runs.entries * job.grad.values.width * SizeOf(job.grad.values.type);
 }
 
+// Marks the rows of the job's result from `used` on as padding, and zeroes them if the output says
+// so.
 void PadResult(const Job& job, int64_t used) {
   const int64_t spare = job.result.rows - used;
   if (job.result_rows) std::fill_n(job.result_rows + used, spare, job.table_rows);
@@ -115,11 +123,12 @@ std::vector<int64_t> Run(const std::vector<Job>& jobs, const Pool& pool) {
   for (const Part& part : parts) {
     const int64_t size = part.groups.runs.size;
     const int64_t count = std::min(size, BytesTouched(part) * wanted / (bytes + 1) + 1);
-    int64_t& slot = used[part.job - jobs.data()];
+    int64_t& result_row = used[part.job - jobs.data()];
     for (int64_t i = 0; i < count; ++i) {
-      chunks.push_back({part.job, part.groups, slot, size * i / count, size * (i + 1) / count});
+      chunks.push_back(
+          {part.job, part.groups, result_row, size * i / count, size * (i + 1) / count});
     }
-    slot += size;
+    result_row += size;
   }
   for (size_t i = 0; i < jobs.size(); ++i) {
     if (jobs[i].result.data && used[i] > jobs[i].result.rows) return used;
@@ -129,7 +138,8 @@ std::vector<int64_t> Run(const std::vector<Job>& jobs, const Pool& pool) {
     for (int64_t i = 0; i < workers.threads; ++i) scratch[i].Reserve<char>(ScratchBytes(job));
   }
 
-  // The padding goes last, so that each thread's share is the chunks that it has just sorted.
+  // The padding tasks go last, so that each thread's share is the chunks that it has just sorted
+  // and still has in its cache.
   const int64_t chunk_count = chunks.size();
   const auto has_result = [](const Job& job) { return job.result.data != nullptr; };
   const int64_t padded = std::any_of(jobs.begin(), jobs.end(), has_result) ? jobs.size() : 0;
@@ -138,7 +148,7 @@ std::vector<int64_t> Run(const std::vector<Job>& jobs, const Pool& pool) {
     const Chunk& chunk = chunks[task];
     if (int32_t* out = chunk.job->result_rows) {
       const int32_t* rows = chunk.groups.rows;
-      std::copy(rows + chunk.begin, rows + chunk.end, out + chunk.first_slot + chunk.begin);
+      std::copy(rows + chunk.begin, rows + chunk.end, out + chunk.first_result_row + chunk.begin);
     }
     StepChunk(chunk, scratch[worker]);
   });

@@ -1,4 +1,4 @@
-// Dividing jobs among threads.
+// Runs the steps of several tables together, dividing the work among threads.
 #pragma once
 
 #include <cstdint>
@@ -9,11 +9,11 @@
 
 namespace jaxsparse {
 
-// Groups every job's ids, then steps every job's rows. No two jobs may write the same memory. If
-// memory runs out it throws std::bad_alloc, and has written nothing.
+// Groups the ids of all `jobs`, and then steps their rows on the threads of `pool`. No two jobs may
+// write the same memory. If memory runs out, it throws std::bad_alloc before writing anything.
 //
-// Returns how many rows each job touches. If a result has too few slots for that, nothing is
-// written.
+// Returns the number of distinct rows that each job touches. If any job's `result` has fewer rows
+// than that, nothing is written for any job.
 std::vector<int64_t> Run(const std::vector<Job>& jobs, const Pool& pool);
 
 }  // namespace jaxsparse
