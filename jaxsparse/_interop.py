@@ -20,7 +20,8 @@ from ._backend.pages import prefer_huge_pages
 from ._optim.adagrad import ADAGRAD_EPS_OUTSIDE
 from ._optim.adam import ADAM, AMSGRAD, PER_ROW_ADAM, bias_corrections
 from ._optim.core.averages import EmaWeights
-from ._optim.exact_adamw import EXACT_ADAMW, ExactAdamWState, skipped_steps
+from ._optim.core.pending import states_with_pending_steps
+from ._optim.exact_adamw import EXACT_ADAMW, skipped_steps
 from ._optim.rowwise_adagrad import ROWWISE_ADAGRAD
 from ._optim.sgd import MOMENTUM, NESTEROV_MOMENTUM
 from ._rows import SparseRows
@@ -40,7 +41,6 @@ __all__ = [
     "ROWWISE_ADAGRAD",
     "EmaWeights",
     "Entries",
-    "ExactAdamWState",
     "HostRuntime",
     "Job",
     "Rule",
@@ -56,6 +56,7 @@ __all__ = [
     "round_to",
     "skipped_steps",
     "sparse_rows_of",
+    "states_with_pending_steps",
     "widened",
 ]
 

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from .. import _jaxprs
 from .._backend import Entries, use_mesh_of
 from .._compat import is_stored, is_traced
-from .._masks import flagged_parts
+from .._masks import spread_mask
 from .._rows import SparseRows
 from .._rows.bcoo import is_bcoo, stored, with_data
 from .._types import Mask, Params, Tree, TreeDef, Updates
@@ -216,14 +216,8 @@ def _where(cause: JaxprEqn | None) -> str:
 
 
 def _wishes(sparse: Mask, params: Params) -> list[bool | None]:
-    def is_leaf(x: object) -> bool:
-        return x is None or is_bcoo(x)
-
-    return [
-        None if is_leaf(flag) else bool(flag)
-        for flag, part in flagged_parts("sparse", sparse, params, is_leaf)[0]
-        for _ in jax.tree.leaves(part, is_leaf=is_bcoo)
-    ]
+    flags = spread_mask(sparse, params, "sparse")
+    return [None if flag is None or is_bcoo(flag) else bool(flag) for flag in flags]
 
 
 def _check_argnums(numbers: Sequence[int], count: int) -> None:

@@ -7,7 +7,8 @@ import optax
 from jax.typing import ArrayLike
 
 from .._backend import Step
-from .._masks import flagged_parts
+from .._masks import spread_mask
+from .._rows.bcoo import is_bcoo
 from .._types import Mask, Params, State, Tree, Updates
 from .core.must_be_last import Final
 from .core.transform import (
@@ -17,7 +18,6 @@ from .core.transform import (
     sparse_transformation,
     step_tree,
 )
-from .core.trees import is_leaf, map_params
 
 Rate: TypeAlias = optax.ScalarOrSchedule
 
@@ -129,12 +129,9 @@ def current(rate: Rate, state: State) -> tuple[Any, State]:
 
 def expand_mask(mask: Mask, params: Params) -> Tree:
     """A boolean for every parameter, from a tree, a prefix of one, or a function."""
-
-    def spread(flag: Tree, part: Tree) -> Tree:
-        return map_params(lambda _: all(jax.tree.leaves(flag)) and flag is not None, part)
-
-    pairs, structure = flagged_parts("mask", mask, params, is_leaf)
-    return structure.unflatten(spread(*pair) for pair in pairs)
+    flags = spread_mask(mask, params, "mask")
+    booleans = [flag is not None and all(jax.tree.leaves(flag)) for flag in flags]
+    return jax.tree.unflatten(jax.tree.structure(params, is_leaf=is_bcoo), booleans)
 
 
 def _descent(learning_rate: Rate | None, state: State) -> tuple[ArrayLike | None, State]:

@@ -22,10 +22,10 @@ from .. import _backend
 from .._backend import along_rows
 from .._compat import is_traced
 from .._masks import tree_for
+from .._optim.core.pending import FROZEN_KEY, states_with_pending_steps
 from .._optim.core.row_state import FreshState, row_state
 from .._optim.core.transform import SparseTransformation, with_checks
 from .._optim.core.trees import is_leaf, shape_of
-from .._optim.exact_adamw import FROZEN_KEY, ExactAdamWState, skipped_steps
 from .._optim.lift import lift_if_needed
 from .._rows import SparseRows, is_sparse
 from .._types import Params, State, Tree, TreeDef, Updates
@@ -167,12 +167,11 @@ def _is_keyed(node: object) -> bool:
 
 def _key_for(tables: Tables, state: State) -> str | None:
     """None unless exact AdamW has rows to pause. It is a stored format, and growing keeps it."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda x: _is_keyed(x) or isinstance(x, ExactAdamWState))
-    if any(map(_is_keyed, nodes)):
+    if any(map(_is_keyed, jax.tree.leaves(state, is_leaf=_is_keyed))):
         raise ValueError(
             "exact_adamw is inside two calls of freeze_rows. Join their flags with |, and call it once."
         )
-    if not any(isinstance(node, ExactAdamWState) for node in nodes):
+    if not states_with_pending_steps(state):
         return None
     if is_traced([table.given for table in tables.values()]):
         raise TypeError(
@@ -192,11 +191,9 @@ def _paused(tx: SparseTransformation, params: Params, state: State, tables: Tabl
     structure: TreeDef
     leaves, structure = jax.tree.flatten(state)
     for array in row_state(tx, params, state, with_rows):
-        if exact := array.records_of:
+        if array.records_of:
             records = leaves[array.place]
             frozen = np.flatnonzero(tables[array.table].given if array.table in tables else False)
             flags = along_rows(jnp.asarray(np.isin(np.arange(len(records)), frozen)), records)
-            leaves[array.place] = skipped_steps.with_paused(
-                records, flags, exact.history, exact.clock
-            )
+            leaves[array.place] = array.records_of.pause_rows(records, flags)
     return structure.unflatten(leaves)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import KeyPath, keystr
 
-from .._optim.core.trees import is_leaf, shape_of, spread
+from .._masks import spread
+from .._optim.core.trees import is_leaf, shape_of
 from .._rows.bcoo import is_bcoo
 from .._types import Params, Tree
 
@@ -21,7 +22,7 @@ def chosen_tables(params: Params, tree: Tree, argument: str) -> dict[int, Chosen
     """What `tree` has at each parameter, by that one's place among the leaves, counting None."""
     pairs, chosen = jax.tree.leaves_with_path(params, is_leaf=is_leaf), {}
     for i, ((path, leaf), given) in enumerate(
-        zip(pairs, spread(tree, params, argument), strict=True)
+        zip(pairs, spread(tree, params, is_leaf, argument), strict=True)
     ):
         if leaf is None or given is None:
             continue

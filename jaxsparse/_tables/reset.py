@@ -9,9 +9,9 @@ from jax import Array
 
 from .. import _backend
 from .._backend import Overwrite
+from .._masks import spread
 from .._optim.core.row_state import FreshState, row_state
-from .._optim.core.trees import is_leaf, spread
-from .._optim.exact_adamw import skipped_steps
+from .._optim.core.trees import is_leaf
 from .._optim.multi_steps import without_pending
 from .._rows.indices import count_rows, ravel, stacked, unravel
 from .._types import Params, State, Tree, TreeDef
@@ -49,7 +49,7 @@ def reset_rows(
     arrays = row_state(tx, params, state, tables)
     structure: TreeDef
     weights, structure = jax.tree.flatten(params, is_leaf=is_leaf)
-    new_values, ids, columns = spread(values, params, "values", prefix=True), {}, {}
+    new_values, ids, columns = spread(values, params, is_leaf, "values", prefix=True), {}, {}
     with _backend.use_mesh_of(params, state, rows):
         for i, table in tables.items():
             indices = stacked(table.given, table.shape, table.name)
@@ -77,7 +77,7 @@ def reset_rows(
                     f"{tables[array.table].name} tells apart. Give ids for the first axis alone."
                 )
             if array.records_of:
-                new = skipped_steps.restarted(_backend.take(old, at), array.records_of.clock)
+                new = array.records_of.reset_rows(_backend.take(old, at))
             else:
                 new = fresh.at(array, at).astype(old.dtype)
             leaves[array.place] = _backend.overwrite(Overwrite(old, ids[array.table], new))
@@ -127,11 +127,8 @@ def grow(
         old = jnp.asarray(leaves[array.place])
         ids = jnp.arange(len(old), len(weights[array.table]), dtype=jnp.int32)
         new = fresh.at(array, (ids,))
-        if exact := array.records_of:
-            # The rows' turns to be swept change with their number, so all are swept now.
-            old = skipped_steps.swept(old, exact.history, exact.clock)
-            new = skipped_steps.with_paused(new, False, exact.history, exact.clock)
-            new = skipped_steps.restarted(new, exact.clock)
+        if array.records_of:
+            old, new = array.records_of.grow_rows(old, new)
         leaves[array.place] = _backend.appended(old, new, len(ids))
     state = structure.unflatten(leaves)
     row_state(tx, params, state, ())  # An optimizer that chooses by size may now want other state.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jaxsparse import SparseRows, is_sparse, reset_rows
-from jaxsparse._interop import Entries, ExactAdamWState, entries_of, sparse_rows_of
+from jaxsparse._interop import Entries, entries_of, sparse_rows_of, states_with_pending_steps
 
 from .._convert import array, capacity, is_aligned, jax_dtype, padded, to_entries
 from .._optimizer.base import Group
@@ -49,8 +49,7 @@ class Program:
 
     def _init(self, static: Any, hyper: dict[str, Any], params: list[jax.Array]) -> Any:
         state = self._build(static, hyper).init(_as_tree(static, params))
-        nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, ExactAdamWState))
-        if any(isinstance(node, ExactAdamWState) for node in nodes):
+        if states_with_pending_steps(state):
             raise ValueError("Nothing here would call catch_up. Use jaxsparse_torch.ExactAdamW.")
         return _by_path(state)
 

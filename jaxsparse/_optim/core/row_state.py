@@ -7,7 +7,7 @@ its own, to see where the marks turn up.
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ from jax.tree_util import KeyPath, keystr
 from ... import _backend, _jaxprs
 from ..._rows.bcoo import stored
 from ..._types import Params, State, Tree, TreeDef
-from ..exact_adamw import FROZEN_KEY, ExactAdamWState
+from .pending import FROZEN_KEY, PendingSteps, has_pending_steps
 from .trees import is_leaf, shape_of
 
 Shape = tuple[int, ...]
@@ -32,7 +32,16 @@ class RowArray(NamedTuple):
     table: int  # Its table's place among the parameters' leaves, counting None.
     place: int  # Its own among the state's.
     path: KeyPath
-    records_of: ExactAdamWState | None  # If it holds exact AdamW's records, their state.
+    records_of: PendingSteps | None  # If it holds exact AdamW's records, their state.
+
+
+class Probe(NamedTuple):
+    shapes: dict[KeyPath, Shape]
+    marks: dict[int, int]
+
+    def table_of(self, path: KeyPath) -> int | None:
+        shape = self.shapes.get(path)
+        return self.marks.get(shape[0]) if shape else None
 
 
 def row_state(
@@ -41,7 +50,7 @@ def row_state(
     """The state of these tables. Raises if that is more than some numbers for each row."""
     structure: TreeDef
     leaves, structure = jax.tree.flatten(_abstract(params), is_leaf=is_leaf)
-    expected = shapes_with_marks(tx, structure.unflatten, leaves, {})
+    expected = probe_init(tx, structure.unflatten, leaves, (), ()).shapes
     given = {_as_from_init(path): x for path, x in jax.tree.leaves_with_path(state)}
     for path, shape in expected.items():
         if path not in given or shape_of(given[path]) != shape:
@@ -51,13 +60,7 @@ def row_state(
                 f"shape {shape}. Pass the tx and the parameters that this state belongs to, and add "
                 "rows only with jaxsparse.grow."
             )
-    # Marks stay near the true counts, in case an optimizer or a partition chooses by size.
-    taken = {size for shape in (*expected.values(), *map(shape_of, leaves)) for size in shape}
-    marks: dict[int, int] = {}
-    for i in tables:
-        unused = (n for n in itertools.count(leaves[i].shape[0]) if n not in taken)
-        marks[next(n for n in unused if n not in marks)] = i
-    marked = shapes_with_marks(tx, structure.unflatten, leaves, marks)
+    marked, marks = probe_init(tx, structure.unflatten, leaves, tables, expected.values())
     for path in expected.keys() | marked.keys():
         old, new = expected.get(path), marked.get(path)
         if old != new and not (old and new and new[0] in marks and old[1:] == new[1:]):
@@ -73,13 +76,20 @@ def row_state(
     ]
 
 
-def shapes_with_marks(
+def probe_init(
     tx: optax.GradientTransformation,
     unflatten: Callable[[Sequence[Tree]], Params],
     leaves: Sequence[Tree],
-    marks: Mapping[int, int],
-) -> dict[KeyPath, Shape]:
-    """The shapes that `init` gives if, for each mark, the leaf `marks[mark]` has that many rows."""
+    tables: Iterable[int],
+    state_shapes: Iterable[Shape],
+) -> Probe:
+    taken = set(itertools.chain(*state_shapes, *map(shape_of, jax.tree.leaves(leaves))))
+    marks: dict[int, int] = {}
+    for i in tables:
+        # A mark stays near the true length, in case an optimizer or a partition chooses by size.
+        lengths = [n for x in jax.tree.leaves(leaves[i]) for n in shape_of(x)[:1]]
+        candidates = itertools.count(max([2, *lengths]))
+        marks[next(n for n in candidates if n not in taken and n not in marks)] = i
 
     def with_length(length: int, x: Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((length, *shape_of(x)[1:]), jnp.result_type(stored(x)))
@@ -89,7 +99,8 @@ def shapes_with_marks(
         probes[i] = jax.tree.map(functools.partial(with_length, mark), probes[i])
     with _backend.without_mesh():
         state = jax.eval_shape(lambda probes: tx.init(unflatten(probes)), probes)
-    return {_as_from_init(path): x.shape for path, x in jax.tree.leaves_with_path(state)}
+    shapes = {_as_from_init(path): x.shape for path, x in jax.tree.leaves_with_path(state)}
+    return Probe(shapes, marks)
 
 
 class FreshState:
@@ -138,10 +149,10 @@ def _as_from_init(path: KeyPath) -> KeyPath:
     return tuple(x for x in path if not str(getattr(x, "key", "")).startswith(FROZEN_KEY))
 
 
-def _record_holders(state: State) -> Iterator[ExactAdamWState | None]:
-    for node in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, ExactAdamWState)):
-        if isinstance(node, ExactAdamWState):
-            for name, field in zip(node._fields, node, strict=True):
-                yield from [node if name == "owed" else None] * len(jax.tree.leaves(field))
+def _record_holders(state: State) -> Iterator[PendingSteps | None]:
+    for node in jax.tree.leaves(state, is_leaf=has_pending_steps):
+        if has_pending_steps(node):
+            for path, _ in jax.tree.leaves_with_path(node):
+                yield node if node.holds_records(path) else None
         else:
             yield None

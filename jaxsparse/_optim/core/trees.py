@@ -9,7 +9,7 @@ from jax.experimental.sparse import BCOO
 
 from ..._rows import SparseRows, is_sparse
 from ..._rows.bcoo import is_bcoo, stored, with_data
-from ..._types import Params, Tree, TreeDef
+from ..._types import Tree, TreeDef
 
 _WRAP = "If it is an (indices, values) pair, wrap it: jaxsparse.SparseRows(indices, values, shape)."
 BCOO_FOR_DENSE = "For a dense table, convert it: jaxsparse.SparseRows.from_bcoo(matrix)."
@@ -26,27 +26,6 @@ def is_leaf(x: object) -> bool:
 def map_params(f: Callable[[jax.Array], Tree], params: Tree) -> Tree:
     """`jax.tree.map`, in which a BCOO stands for its stored values."""
     return jax.tree.map(lambda p: f(stored(p)), params, is_leaf=is_bcoo)
-
-
-def spread(tree: Tree, params: Params, name: str, *, prefix: bool = False) -> list[Any]:
-    """The part of `tree` at each leaf of `params`. None stands for all below it, as can a `prefix`."""
-
-    def parts(own: Tree, part: Tree) -> list[Any]:
-        count = len(jax.tree.leaves(part, is_leaf=is_leaf))  # 0 for what a partition has masked.
-        stands_for_all = own is None or (prefix and jax.tree_util.all_leaves([own]))
-        if stands_for_all or not count or is_leaf(part) or jax.tree_util.all_leaves([part]):
-            return [own] * count
-        structure: TreeDef
-        children, structure = jax.tree.flatten(part, is_leaf=lambda x: x is not part)
-        pairs = zip(structure.flatten_up_to(own), children, strict=True)
-        return [x for pair in pairs for x in parts(*pair)]
-
-    try:
-        return parts(tree, params)
-    except ValueError as error:
-        raise ValueError(
-            f"{name} must be a tree like the parameters, with None where nothing is needed. {error}"
-        ) from None
 
 
 class Gradients:

@@ -7,17 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.tree_util import GetAttrKey, KeyPath
 from jax.typing import ArrayLike
 
 from ... import _backend
 from ..._backend import Entries, Job, Rule, Step
 from ..._compat import is_traced
+from ..._masks import spread
 from ..._rows import SparseRows, is_sparse
 from ..._rows.bcoo import stored
 from ..._rows.indices import count_rows, ravel, stacked
 from ..._types import Hyper, Mask, Params, State, Tree, TreeDef, Updates
 from ..apply import add_updates
 from ..core.averages import EmaWeights
+from ..core.must_be_last import Final
 from ..core.transform import (
     Epilogue,
     SparseTransformation,
@@ -25,13 +28,10 @@ from ..core.transform import (
     sparse_transformation,
     step_tree,
 )
-from ..core.trees import Gradients, is_leaf, map_params, shape_of, spread
+from ..core.trees import Gradients, is_leaf, map_params, shape_of
 from ..scaling import Rate, expand_mask
 from . import skipped_steps
 from .skipped_steps import PERIOD, SkippedSteps
-
-# How the key begins under which `freeze_rows` holds a state with paused rows. A stored format.
-FROZEN_KEY = "frozen_rows_"
 
 
 def _exact_adamw(
@@ -81,6 +81,30 @@ class ExactAdamWState(NamedTuple):
     history: Array
     clock: Array
     eps: Array
+
+    @property
+    def optimizer_name(self) -> Final:
+        """Returns the public name of the optimizer, for messages."""
+        return "exact_adamw"
+
+    def holds_records(self, path: KeyPath) -> bool:
+        """Returns whether the leaf at `path` is an array of records."""
+        return path[0] == GetAttrKey("owed")
+
+    def reset_rows(self, records: Array) -> Array:
+        """Returns `records` without their pending steps."""
+        return skipped_steps.restarted(records, self.clock)
+
+    def pause_rows(self, records: Array, paused: ArrayLike) -> Array:
+        """Returns `records`, paused where `paused` is true and running elsewhere."""
+        return skipped_steps.with_paused(records, paused, self.history, self.clock)
+
+    def grow_rows(self, records: Array, added: Array) -> tuple[Array, Array]:
+        """Returns the records of a table's old rows and of its added rows, ready to be joined."""
+        # The step at which a row is swept depends on the table's length, so growing could put off a
+        # row's turn until the clock has overtaken its anchor. Sweeping every row here prevents that.
+        records = skipped_steps.swept(records, self.history, self.clock)
+        return records, self.reset_rows(self.pause_rows(added, False))
 
 
 def exact_adamw(
@@ -246,7 +270,7 @@ def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree,
     pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_leaf)
     leaves = [leaf for _, leaf in pairs]
     mu, nu, owed = map(structure.flatten_up_to, (state.mu, state.nu, state.owed))
-    wanted = [...] * len(leaves) if rows is None else spread(rows, params, "rows")
+    wanted = [...] * len(leaves) if rows is None else spread(rows, params, is_leaf, "rows")
     step = Step(skipped_steps.CATCH_UP, {"eps": state.eps, **_timing(state.history, state.clock)})
     changes: list[Array | SparseRows | None] = [None] * len(leaves)
     jobs: dict[int, Job] = {}

@@ -10,9 +10,9 @@ from ..._rows import is_sparse
 from ..._rows.bcoo import is_bcoo
 from ..._types import Params, State, Updates
 from ..core.must_be_last import object_to_follower
+from ..core.pending import states_with_pending_steps
 from ..core.transform import SparseTransformation, with_checks
 from ..core.trees import Gradients, is_leaf, map_params, shape_of
-from ..exact_adamw import ExactAdamWState
 from .update import update_lazily
 
 _PASS_PARAMS = (
@@ -90,9 +90,9 @@ def lift_if_needed(tx: optax.GradientTransformation, is_last: bool = True) -> Sp
     ) -> tuple[Updates, State]:
         if not _works_as_it_is(stock, updates, state, params, extra):
             return lifted.update(updates, state, params, **extra)
-        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, ExactAdamWState))
-        if not is_last and any(isinstance(node, ExactAdamWState) for node in nodes):
-            object_to_follower("exact_adamw")
+        if not is_last:
+            for node in states_with_pending_steps(state):
+                object_to_follower(node.optimizer_name)
         return stock.update(updates, state, params, **extra)
 
     return SparseTransformation(lifted.init, update)

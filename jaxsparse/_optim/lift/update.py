@@ -1,13 +1,12 @@
 """The update of a stock transformation, on touched rows only.
 
 The transformation is traced on the dense problem, with shapes in place of the tables. Its jaxpr is
-then run by lift_interpreter.py on the touched rows of the gradient, the parameter and the state, and
+then run by interpreter.py on the touched rows of the gradient, the parameter and the state, and
 the rows of state are written back. So it never meets a SparseRows, and needs no knowledge of them.
 
 That requires knowing which arrays of the state belong to which table: see row_state.py.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,10 +17,10 @@ import optax
 from ... import _backend
 from ..._rows import SparseRows, is_sparse
 from ..._types import Params, State, Tree, TreeDef, Updates
-from ..core.row_state import shapes_with_marks
+from ..core.pending import has_pending_steps
+from ..core.row_state import probe_init
 from ..core.trees import Gradients, map_params, shape_of
-from ..exact_adamw import ExactAdamWState
-from . import interpreter as lift_interpreter
+from . import interpreter
 from .interpreter import Touched
 
 # These look like momentum when traced, but a row that they hold back would wait for its next touch.
@@ -32,8 +31,6 @@ _DEFERRING = (
     optax.contrib.SAMState,
     optax.contrib.ScheduleFreeState,
 )
-# Lengths by which a leaf's state is recognised. Those that a real axis has are passed over.
-_FIRST_MARK, _MARK_STRIDE = 1_000_003, 1_000_033
 
 
 def update_lazily(
@@ -83,18 +80,14 @@ def update_lazily(
 
     def finished(path: jax.tree_util.KeyPath, value: Any) -> Any:
         if (j := places.pop(path, None)) is None:
-            return lift_interpreter.plain(value)
+            return interpreter.plain(value)
         owner = owners[j]
         if value is operands[1][j] or (owner is not None and grads.leaves[owner] is None):
             return old[j]
         if owner in tables:
             return _backend.write_rows(old[j], tables[owner].extract(value, old[j].shape))
         half = _backend.is_half(getattr(old[j], "dtype", None))
-        return (
-            lift_interpreter.plain(value).astype(old[j].dtype)
-            if half
-            else lift_interpreter.plain(value)
-        )
+        return interpreter.plain(value).astype(old[j].dtype) if half else interpreter.plain(value)
 
     new = jax.tree.map_with_path(finished, new)
     if places:
@@ -108,7 +101,7 @@ def _as_update(grad: Any, table: Touched | None, operand: Any, value: Any) -> An
         return grad
     if table:
         return SparseRows._from_entries(table.extract(value, table.shape), table.shape)
-    return None if grad is None else lift_interpreter.plain(value)
+    return None if grad is None else interpreter.plain(value)
 
 
 def _on_touched_rows(
@@ -142,7 +135,7 @@ def _on_touched_rows(
         list(map(operand, owners, old)),
         params and [operand(i, value) for i, value in enumerate(params)],
     )
-    results = lift_interpreter.run(program, jax.tree.leaves(operands), list(tables.values()))
+    results = interpreter.run(program, jax.tree.leaves(operands), list(tables.values()))
     return operands, jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -165,35 +158,33 @@ def _owners(
     special = [i for i, g in enumerate(grads.leaves) if g is None or is_sparse(g)]
     if not special or not state:
         return [None] * len(state)
-    taken = {size for _, leaf in state for size in shape_of(leaf)}
-    lengths = (n for n in itertools.count(_FIRST_MARK, _MARK_STRIDE) if n not in taken)
-    marks = dict(zip(lengths, special, strict=False))
-    probed = shapes_with_marks(tx, grads.unflatten, jax.tree.map(_abstract, dense_grads), marks)
-    if missing := probed.keys() - {path for path, _ in state}:
+    leaves = jax.tree.map(_abstract, dense_grads)
+    probe = probe_init(tx, grads.unflatten, leaves, special, [shape_of(x) for _, x in state])
+    if missing := probe.shapes.keys() - {path for path, _ in state}:
         raise ValueError(
             f"The state lacks {jax.tree_util.keystr(missing.pop())}. Give gradients the tree that "
             "tx.init was given, and call tx.update(grads, state, params)."
         )
 
     def owner(path: jax.tree_util.KeyPath, leaf: Any) -> int | None:
-        shape = probed.get(path, ())
-        i = marks.get(shape[0]) if shape else None
+        i = probe.table_of(path)
         if i is None or not is_sparse(grad := grads.leaves[i]):
             return i
-        grads.check_shape(i, shape_of(leaf), "state", (grad.shape[0], *shape[1:]))
+        grads.check_shape(i, shape_of(leaf), "state", (grad.shape[0], *probe.shapes[path][1:]))
         return i if leaf.shape[: grad._sparse_ndim] == grad.shape[: grad._sparse_ndim] else None
 
     return [owner(path, leaf) for path, leaf in state]
 
 
 def _refuse_deferring(state: State, table: str) -> None:
-    for node in jax.tree.leaves(
-        state, is_leaf=lambda node: isinstance(node, (*_DEFERRING, ExactAdamWState))
-    ):
-        if isinstance(node, ExactAdamWState):
+    def is_suspect(node: object) -> bool:
+        return isinstance(node, _DEFERRING) or has_pending_steps(node)
+
+    for node in jax.tree.leaves(state, is_leaf=is_suspect):
+        if has_pending_steps(node):
             raise ValueError(
-                "exact_adamw cannot be lifted from inside an optax wrapper, and needs no lifting. "
-                "Use optax.chain here, with jaxsparse.lift around the stock members alone."
+                f"{node.optimizer_name} cannot be lifted from inside an optax wrapper, and needs no "
+                "lifting. Use optax.chain here, with jaxsparse.lift around the stock members alone."
             )
         if isinstance(node, _DEFERRING):
             raise ValueError(
