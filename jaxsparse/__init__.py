@@ -1,4 +1,9 @@
-"""Sparse optimizers for JAX: steps whose cost follows the batch, not the table."""
+"""Provides sparse optimizers for JAX, whose steps cost in proportion to the batch, not the table.
+
+`jaxsparse.grad` gives an embedding table a `SparseRows` gradient that lists only the rows that were
+looked up. The optimizers are optax transformations that update only those rows. The submodules
+`nnx`, `equinox` and `keras` adapt this to those frameworks.
+"""
 
 import importlib
 import typing
@@ -72,7 +77,8 @@ __all__ = [
     "value_and_grad",
 ]
 
-# Each adapter imports its framework, so it waits until it is used.
+# Each adapter imports its framework, which is optional and slow to load, so an adapter is imported
+# on first use.
 if typing.TYPE_CHECKING:
     from . import equinox as equinox
     from . import keras as keras

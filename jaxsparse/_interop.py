@@ -1,6 +1,7 @@
-"""Everything private that the torch bridge uses. It imports no other private module.
+"""Collects the private names that the torch bridge uses.
 
-Both packages ship together, so nothing here is promised to anyone else.
+The bridge imports no other private module of jaxsparse, so this file shows all that a change to the
+core can break there. The two packages ship together, and nothing here is public API.
 """
 
 from ._backend import (
@@ -62,9 +63,26 @@ __all__ = [
 
 
 def entries_of(x: SparseRows) -> Entries:
-    """Summed entries whose padding holds zeros."""
+    """Returns the contents of a `SparseRows` in the form that the back end takes.
+
+    Args:
+        x: The sparse array.
+
+    Returns:
+        Summed entries: sorted, distinct flat row numbers, followed by padding whose values are
+        zero.
+    """
     return x._entries()
 
 
 def sparse_rows_of(entries: Entries, shape: tuple[int, ...]) -> SparseRows:
+    """Builds a `SparseRows` from back-end entries, without the constructor's checks.
+
+    Args:
+        entries: The flat row numbers and their values, summed or not.
+        shape: The shape of the dense equivalent.
+
+    Returns:
+        The sparse array, with repeated rows summed.
+    """
     return SparseRows._from_entries(entries, shape)

@@ -1,4 +1,4 @@
-"""equinox's filtered gradients, in which a table that is only looked up has a `SparseRows`."""
+"""Adapts equinox's filtered gradients, so that a table that is only looked up gets a `SparseRows`."""
 
 import functools
 from collections.abc import Callable
@@ -16,13 +16,20 @@ __all__ = ["apply_updates", "filter_grad", "filter_value_and_grad"]
 def filter_value_and_grad(
     fun: Callable[..., Any] | None = None, *, has_aux: bool = False, sparse: Mask = None
 ) -> Callable[..., Any]:
-    """`eqx.filter_value_and_grad`, with the sparse gradients of `jaxsparse.value_and_grad`.
+    """Differentiates a loss like `eqx.filter_value_and_grad`, but with sparse gradients for tables.
+
+    `jaxsparse.value_and_grad` describes which leaves get a `SparseRows`.
 
     Args:
-        fun: The loss, which is differentiated with respect to the float arrays in its first argument.
-            Without it, this returns a decorator.
+        fun: The loss. It is differentiated with respect to the floating-point arrays in its first
+            argument, the model. If `fun` is omitted, a decorator is returned.
         has_aux: Whether `fun` returns `(loss, aux)`.
         sparse: As in `jaxsparse.value_and_grad`, for a tree like the model.
+
+    Returns:
+        A function with the arguments of `fun` that returns `(loss, grads)`, or
+        `((loss, aux), grads)` with `has_aux`. `grads` is a tree like the model, with `None` for
+        each leaf that is not a floating-point array.
 
     >>> model = eqx.nn.Embedding(weight=jnp.ones((1000, 4)))
     >>> _, grads = jaxsparse.equinox.filter_value_and_grad(lambda m: m(jnp.array(7)).sum())(model)
@@ -35,7 +42,16 @@ def filter_value_and_grad(
 def filter_grad(
     fun: Callable[..., Any] | None = None, *, has_aux: bool = False, sparse: Mask = None
 ) -> Callable[..., Any]:
-    """`eqx.filter_grad`, with the arguments of `filter_value_and_grad`.
+    """Differentiates a loss like `eqx.filter_grad`, but with sparse gradients for tables.
+
+    Args:
+        fun: The loss, as in `filter_value_and_grad`. If it is omitted, a decorator is returned.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+        sparse: As in `jaxsparse.value_and_grad`, for a tree like the model.
+
+    Returns:
+        A function with the arguments of `fun` that returns `grads`, or `(grads, aux)` with
+        `has_aux`.
 
     >>> jaxsparse.equinox.filter_grad(lambda m: m[0][jnp.array([1])].sum())([jnp.ones(9), "name"])
     [SparseRows(shape=(9,), slots=1, dtype=float32), None]
@@ -44,7 +60,17 @@ def filter_grad(
 
 
 def apply_updates(model: Params, updates: Updates, *, key: Array | None = None) -> Params:
-    """`eqx.apply_updates`, for updates that hold `SparseRows`. `key` is `jaxsparse.apply_updates`'s.
+    """Adds updates to a model like `eqx.apply_updates`, but also accepts `SparseRows`.
+
+    Args:
+        model: A pytree, which may have leaves that are not arrays.
+        updates: The same tree, of dense arrays, `SparseRows` and `None`. `None` leaves a leaf
+            unchanged.
+        key: A random key for rounding half-precision leaves stochastically, as in
+            `jaxsparse.apply_updates`.
+
+    Returns:
+        The updated model.
 
     >>> updates = [jaxsparse.SparseRows([1], [2.0], (2,)), None]
     >>> jaxsparse.equinox.apply_updates([jnp.ones(2), "name"], updates)
@@ -56,6 +82,7 @@ def apply_updates(model: Params, updates: Updates, *, key: Array | None = None) 
 def _filtered(
     transform: Callable[..., Callable[..., Tree]], fun: Callable[..., Any] | None, **options: Tree
 ) -> Callable[..., Any]:
+    """Applies `transform` to `fun`, differentiating only the inexact arrays of the first argument."""
     if fun is None:
         return functools.partial(_filtered, transform, **options)
 

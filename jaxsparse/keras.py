@@ -1,4 +1,8 @@
-"""Sparse steps in Keras 3's `fit`, on its JAX back end."""
+"""Makes Keras 3's `fit` take sparse steps, on its JAX back end.
+
+`compile` replaces the model's `train_step` with one that uses `jaxsparse.value_and_grad`, and wraps
+an optax transformation as the model's optimizer.
+"""
 
 import functools
 import math
@@ -17,20 +21,22 @@ from ._types import Tree, TreeDef
 
 __all__ = ["compile"]
 
-# Keras's state for a step: trainable, non-trainable, optimizer and metric variables.
+# What Keras passes to `train_step`: the trainable, non-trainable, optimizer and metric variables.
 _State = tuple[list[Array], list[Array], list[Array], list[Array]]
 
 
 def compile(model: keras.Model, tx: optax.GradientTransformation, **kwargs: Any) -> None:
-    """`model.compile`, with `tx` for the optimizer, so that `fit` takes sparse steps in place.
+    """Compiles a model like `model.compile`, so that `fit` takes sparse steps in place with `tx`.
 
-    Metrics, callbacks, `evaluate` and constraints work, and `save_weights` and `load_weights` carry
-    the optimizer's state. A callback that sets the learning rate raises: give `tx` a schedule.
+    Metrics, callbacks, `evaluate` and constraints work as usual, and `save_weights` and
+    `load_weights` include the optimizer's state. A callback that sets the learning rate raises an
+    error, so give `tx` a schedule instead.
 
     Args:
-        model: A model that has no `train_step` of its own.
-        tx: Its parameters are a list, in the order of `model.trainable_variables`. A stock optax
-            transformation is lifted.
+        model: The model, which is changed in place. Its class must not override `train_step`.
+        tx: The optimizer, as an optax transformation. It receives the parameters as a list, in the
+            order of `model.trainable_variables`. A stock optax transformation is wrapped in
+            `jaxsparse.lift` automatically.
         **kwargs: The other arguments of `model.compile`, such as `loss` and `metrics`.
 
     >>> model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(9, 1, "zeros")])
@@ -42,14 +48,16 @@ def compile(model: keras.Model, tx: optax.GradientTransformation, **kwargs: Any)
     _check(model, tx, kwargs)
     model.compile(optimizer=_Optimizer(lift_if_needed(tx)), **kwargs)
     model.train_step = functools.partial(_train_step, model)
-    if model.built:  # Or load_weights would skip the optimizer's state.
+    if model.built:  # `load_weights` skips the state of an optimizer that is not built.
         model.optimizer.build(model.trainable_variables)
 
 
 def _check(model: keras.Model, tx: object, kwargs: dict[str, Any]) -> None:
+    """Raises if the back end, the model or the arguments rule out a sparse `fit`."""
     if keras.backend.backend() != "jax":
         raise RuntimeError(
-            f"Keras runs on {keras.backend.backend()}. Set KERAS_BACKEND=jax before importing it."
+            f"jaxsparse needs Keras's JAX back end, but Keras is using {keras.backend.backend()}. "
+            "Set KERAS_BACKEND=jax before importing Keras."
         )
     if not (hasattr(tx, "init") and hasattr(tx, "update")) or "optimizer" in kwargs:
         raise TypeError(
@@ -58,25 +66,28 @@ def _check(model: keras.Model, tx: object, kwargs: dict[str, Any]) -> None:
         )
     if type(model).train_step is not keras.Model.train_step:
         raise TypeError(
-            f"{type(model).__name__} has a train_step of its own, which this would replace. Call "
-            "jaxsparse.value_and_grad in it, or move what it adds to compute_loss."
+            f"{type(model).__name__} has a train_step of its own, which jaxsparse.keras.compile "
+            "would replace. Call jaxsparse.value_and_grad in that train_step, or move its extra "
+            "logic into compute_loss."
         )
     if model.dtype_policy.name == "mixed_float16" and kwargs.get("auto_scale_loss", True):
         raise ValueError(
-            "Keras's loss scaling cannot read sparse gradients. Use mixed_bfloat16, or pass "
-            "auto_scale_loss=False."
+            "The model's dtype policy is mixed_float16, whose loss scaling cannot read sparse "
+            "gradients. Use mixed_bfloat16, or pass auto_scale_loss=False."
         )
 
 
 @keras.saving.register_keras_serializable("jaxsparse", "Optimizer")
 class _Optimizer(keras.optimizers.Optimizer):
-    """Holds an optax state in Keras's variables, where saving and `fit` find it."""
+    """Holds an optax state in Keras variables, so that `fit` and `save_weights` find it."""
 
     def __init__(self, tx: optax.GradientTransformation) -> None:
         super().__init__(learning_rate=lambda: math.inf, name="jaxsparse")
-        self._transformation = lambda: tx  # Keras would rebuild a tuple, and lose its type.
+        # Keras's attribute tracking would rebuild the NamedTuple `tx` and lose its type.
+        self._transformation = lambda: tx
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
+        """Initializes the optax state, and adds a Keras variable for each of its leaves."""
         if self.built:
             return
         if any(variable.overwrite_with_gradient for variable in variables):
@@ -97,6 +108,7 @@ class _Optimizer(keras.optimizers.Optimizer):
     def stateless_apply(
         self, optimizer_variables: list[Array], grads: Tree, trainable_variables: list[Array]
     ) -> tuple[list[Array], list[Array]]:
+        """Takes one step, and returns the new parameters and the optimizer's new variables."""
         iterations, *leaves = optimizer_variables
         state = self._structure.unflatten(leaves)
         params, state = apply_gradients(self._transformation(), grads, state, trainable_variables)
@@ -104,12 +116,17 @@ class _Optimizer(keras.optimizers.Optimizer):
 
     def apply(self, *_: object, **__: object) -> None:
         raise TypeError(
-            "This optimizer steps only in fit. Elsewhere, use jaxsparse.apply_gradients."
+            "The optimizer from jaxsparse.keras.compile works only inside model.fit. In a custom "
+            "training loop, use jaxsparse.apply_gradients."
         )
 
     @property
     def learning_rate(self) -> float:
-        """Unknown. Unlike NaN, infinity leads ReduceLROnPlateau on to the error below."""
+        """Returns infinity, because an optax transformation does not reveal its learning rate.
+
+        ReduceLROnPlateau only lowers a rate that exceeds its minimum. With NaN it would silently do
+        nothing. With infinity it calls the setter, whose error says what to do.
+        """
         return math.inf
 
     @learning_rate.setter
@@ -125,34 +142,37 @@ class _Optimizer(keras.optimizers.Optimizer):
     @classmethod
     def from_config(cls, *_: object, **__: object) -> "_Optimizer":
         raise TypeError(
-            "An optax transformation is not saved with a model. Load it with compile=False, and call "
-            "jaxsparse.keras.compile. To keep the optimizer's state, use save_weights and load_weights."
+            "An optax transformation is not saved with a model. Load the model with compile=False, "
+            "and call jaxsparse.keras.compile. To keep the optimizer's state, use save_weights and "
+            "load_weights."
         )
 
 
 def _train_step(model: keras.Model, state: _State, data: Tree) -> tuple[dict[str, Array], _State]:
-    if not isinstance(model.optimizer, _Optimizer):  # It has been compiled again, by Keras.
+    """Takes one sparse step on a batch, and returns the logs and the new state as Keras expects."""
+    if not isinstance(model.optimizer, _Optimizer):  # A later `model.compile` replaced it.
         return type(model).train_step(model, state, data)
-    params, others, optimizer, metrics = state
+    params, non_trainable, optimizer, metrics = state
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
 
     def loss(params: list[Array]) -> Tree:
         value, (_, predicted, new, new_metrics) = model.compute_loss_and_updates(
-            params, others, metrics, x, y, sample_weight, True, optimizer
+            params, non_trainable, metrics, x, y, sample_weight, True, optimizer
         )
-        # Only what has changed is returned, since a frozen table that was returned would be copied.
-        changed = {i: own for i, own in enumerate(new) if own is not others[i]}
+        # Return only the variables that changed, since returning a frozen table would copy it.
+        changed = {i: array for i, array in enumerate(new) if array is not non_trainable[i]}
         return value, (predicted, changed, new_metrics)
 
     (value, (predicted, changed, metrics)), grads = value_and_grad(loss, has_aux=True)(list(params))
     params, optimizer = model.optimizer.stateless_apply(optimizer, grads, list(params))
     params = [
-        own if variable.constraint is None else variable.constraint(own)
-        for variable, own in zip(model.trainable_variables, params, strict=True)
+        param if variable.constraint is None else variable.constraint(param)
+        for variable, param in zip(model.trainable_variables, params, strict=True)
     ]
     with keras.StatelessScope(list(zip(model.metrics_variables, metrics, strict=True))) as scope:
         tracker = next(metric for metric in model.metrics if metric.name == "loss")
         tracker.update_state(value, sample_weight=len(jax.tree.leaves(x)[0]))
         logs = model.compute_metrics(x, y, predicted, sample_weight)
     metrics = list(map(scope.get_current_value, model.metrics_variables))
-    return logs, (params, [changed.get(i, own) for i, own in enumerate(others)], optimizer, metrics)
+    non_trainable = [changed.get(i, array) for i, array in enumerate(non_trainable)]
+    return logs, (params, non_trainable, optimizer, metrics)

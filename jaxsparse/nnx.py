@@ -1,4 +1,4 @@
-"""`flax.nnx`'s gradients, in which a table that is only looked up has a `SparseRows`."""
+"""Adapts the gradients of `flax.nnx`, so that a table that is only looked up gets a `SparseRows`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -23,18 +23,23 @@ def value_and_grad(
     sparse: Mask = None,
     **options: object,
 ) -> Callable[..., Any]:
-    """`nnx.value_and_grad`, with the sparse gradients of `jaxsparse.value_and_grad`.
+    """Differentiates a loss like `nnx.value_and_grad`, but with sparse gradients for tables.
 
-    Batch statistics, random streams and other variables of the arguments change as they do there.
+    `jaxsparse.value_and_grad` describes which leaves get a `SparseRows`. Batch statistics, random
+    streams and the arguments' other variables are updated as they are under `nnx.value_and_grad`.
     Pass the gradients to an `nnx.Optimizer` that holds one of jaxsparse's optimizers.
 
     Args:
-        f: The loss. Without it, this returns a decorator.
-        argnums: The arguments to differentiate. An `nnx.DiffState` chooses variables other than
-            `nnx.Param`.
+        f: The loss. If it is omitted, a decorator is returned.
+        argnums: The arguments to differentiate. Use an `nnx.DiffState` to choose variables other
+            than `nnx.Param`.
         has_aux: Whether `f` returns `(loss, aux)`.
         sparse: As in `jaxsparse.value_and_grad`, for a tree like the gradients.
         **options: nnx's `graph` and `graph_updates`. `holomorphic` and `allow_int` must be false.
+
+    Returns:
+        A function with the arguments of `f` that returns `(loss, grads)`, or `((loss, aux), grads)`
+        with `has_aux`.
 
     >>> model = nnx.Embed(1000, 4, rngs=nnx.Rngs(0))
     >>> _, grads = jaxsparse.nnx.value_and_grad(lambda m: m(jnp.array([7])).sum())(model)
@@ -52,7 +57,17 @@ def grad(
     sparse: Mask = None,
     **options: object,
 ) -> Callable[..., Any]:
-    """`nnx.grad`, with the arguments of `value_and_grad`.
+    """Differentiates a loss like `nnx.grad`, but with sparse gradients for tables.
+
+    Args:
+        f: The loss. If it is omitted, a decorator is returned.
+        argnums: The arguments to differentiate, as in `value_and_grad`.
+        has_aux: Whether `f` returns `(loss, aux)`.
+        sparse: As in `jaxsparse.value_and_grad`, for a tree like the gradients.
+        **options: As in `value_and_grad`.
+
+    Returns:
+        A function with the arguments of `f` that returns `grads`, or `(grads, aux)` with `has_aux`.
 
     >>> model = nnx.Embed(3, 1, rngs=nnx.Rngs(0))
     >>> grads = jaxsparse.nnx.grad(lambda m: m(jnp.array([2, 2])).sum())(model)
@@ -70,23 +85,34 @@ def _transform(
     sparse: Mask,
     options: dict[str, object],
 ) -> Callable[..., Any]:
+    """Implements `value_and_grad` if `with_value` is set, and otherwise `grad`.
+
+    nnx modules are mutable, but jaxsparse differentiates pure functions. So `f` runs on copies of
+    the modules, the variables that it changes come back as auxiliary output, and those are then
+    written to the caller's modules.
+    """
     if f is None:
         return lambda f: _transform(f, with_value, argnums, has_aux, sparse, options)
     if isinstance(getattr(f, "__self__", None), nnx.Module):
-        raise ValueError("f is a module's bound method. Pass Class.method, and then the module.")
+        raise ValueError(
+            "f is a bound method of an nnx.Module. Pass the unbound Class.method as f, and give the "
+            "module as the first argument of the call."
+        )
     as_states = _gives_states(**options)
     listed = list(argnums) if isinstance(argnums, Sequence) else [argnums]
-    wanted = [x if isinstance(x, nnx.DiffState) else nnx.DiffState(x, nnx.Param) for x in listed]
-    if len({x.argnum for x in wanted}) < len(wanted):
+    diff_states = [
+        x if isinstance(x, nnx.DiffState) else nnx.DiffState(x, nnx.Param) for x in listed
+    ]
+    if len({x.argnum for x in diff_states}) < len(diff_states):
         raise ValueError(f"argnums is {argnums}, which names an argument twice. List each once.")
 
     def loss(params: Tree, arguments: Tree) -> Tree:
-        # Variables can change only in the trace that made them, so the loss gets copies.
+        # nnx lets a variable change only in the trace that created it, so `f` gets copies.
         nodes, rebuild = _nodes_in(arguments)
         nodes = nnx.merge(*nnx.split(nodes), copy=True)
         args, kwargs = rebuild(nodes)
         for x, values in zip(
-            wanted, params if isinstance(argnums, Sequence) else [params], strict=True
+            diff_states, params if isinstance(argnums, Sequence) else [params], strict=True
         ):
             args[x.argnum] = jax.tree.map(_put, args[x.argnum], values, is_leaf=_is_node)
         before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(nodes))}
@@ -94,7 +120,7 @@ def _transform(
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With has_aux=True, f must return a pair: (loss, aux).")
         value, aux = result if has_aux else (result, None)
-        # Only what has changed is returned, since a returned table would be copied.
+        # Return only the variables that changed, since returning a table would copy it.
         after = nnx.to_flat_state(nnx.state(nodes))
         changed = {path: x for path, x in after if not _is_same(before.get(path), x)}
         return value, (aux, nnx.from_flat_state(changed))
@@ -104,10 +130,14 @@ def _transform(
 
     @functools.wraps(f)
     def differentiated(*args: Tree, **kwargs: Tree) -> Tree:
-        if not all(-len(args) <= x.argnum < len(args) for x in wanted):
-            raise TypeError(f"argnums is {argnums}. Pass the differentiated arguments by position.")
+        if not all(-len(args) <= x.argnum < len(args) for x in diff_states):
+            raise TypeError(
+                f"argnums is {argnums}, but the call has {len(args)} positional arguments. Pass the "
+                "differentiated arguments by position."
+            )
         params = tuple(
-            _selected(args[x.argnum], x.filter) if as_states else args[x.argnum] for x in wanted
+            _selected(args[x.argnum], x.filter) if as_states else args[x.argnum]
+            for x in diff_states
         )
         arguments = list(args), kwargs
         result = differentiate(params if isinstance(argnums, Sequence) else params[0], arguments)
@@ -124,7 +154,10 @@ def _transform(
 
 
 def _gives_states(graph: object = None, graph_updates: object = None, **others: object) -> bool:
-    """Whether a module's gradient is a State, as it is by default, or another module."""
+    """Checks nnx's options, and returns whether a module's gradient is an `nnx.State`.
+
+    That is nnx's default. Otherwise the gradient is another module.
+    """
     for name, value in others.items():
         if value or name not in ("holomorphic", "allow_int", "reduce_axes"):
             raise TypeError(f"{name}={value!r} is not supported. Leave it out, or use nnx.grad.")
@@ -138,7 +171,7 @@ def _is_node(x: object) -> bool:
 
 
 def _nodes_in(tree: Tree) -> tuple[list[Tree], Callable[[list[Tree]], Tree]]:
-    """The modules and variables in a tree, and a function that puts others in their places."""
+    """Returns the modules and variables in `tree`, and a function that rebuilds `tree` with others."""
     structure: TreeDef
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_node)
 
@@ -150,6 +183,8 @@ def _nodes_in(tree: Tree) -> tuple[list[Tree], Callable[[list[Tree]], Tree]]:
 
 
 def _selected(argument: Tree, kind: nnx.filterlib.Filter) -> Tree:
+    """Returns `argument` with each module replaced by the state of its variables that match `kind`."""
+
     def select(x: Tree) -> Tree:
         return nnx.state(x, kind) if isinstance(x, nnx.Pytree) else x
 
@@ -157,6 +192,7 @@ def _selected(argument: Tree, kind: nnx.filterlib.Filter) -> Tree:
 
 
 def _put(x: Tree, values: Tree) -> Tree:
+    """Writes `values` into the module or variable `x` and returns `x`. For an array, returns `values`."""
     if not _is_node(x):
         return values
     nnx.update(x, nnx.state(values) if isinstance(values, nnx.Pytree) else values)
@@ -164,4 +200,5 @@ def _put(x: Tree, values: Tree) -> Tree:
 
 
 def _is_same(old: list[jax.Array] | None, new: Tree) -> bool:
+    """Returns whether the variable `new` still holds the very array objects in `old`."""
     return old is not None and list(map(id, old)) == list(map(id, jax.tree.leaves(new)))

@@ -1,4 +1,4 @@
-"""Sums across devices, for trees that hold SparseRows."""
+"""Sums and averages trees that hold `SparseRows` across devices."""
 
 from collections.abc import Hashable
 
@@ -13,10 +13,19 @@ from .sparse_rows import SparseRows, is_sparse
 
 
 def psum(tree: Tree, axis_name: Hashable) -> Tree:
-    """`jax.lax.psum`, in which `SparseRows` exchange only their listed rows.
+    """Sums a tree across devices like `jax.lax.psum`, exchanging only the listed rows of `SparseRows`.
 
-    The result touches every row that any device touches, and has the same bits on each. Inside a
-    default `shard_map`, the gradient of a replicated table is summed already, as it is in JAX.
+    Inside `shard_map` with its default settings, the gradient of a replicated table is already
+    summed, as it is in plain JAX, and needs no `psum`.
+
+    Args:
+        tree: A tree of arrays, `SparseRows` and BCOO matrices. A BCOO must have the same indices on
+            every device.
+        axis_name: The mapped axis to sum over, or a tuple of such axes.
+
+    Returns:
+        The tree of sums. A sparse sum lists every row that any device lists, and has the same bits
+        on every device.
 
     >>> def total(row):
     ...     return jaxsparse.psum(jaxsparse.SparseRows(row, jnp.ones(1), (3,)), "i").to_dense()
@@ -29,15 +38,23 @@ def psum(tree: Tree, axis_name: Hashable) -> Tree:
             return with_data(x, lax.psum(x.data, axis_name))
         if not is_sparse(x):
             return lax.psum(x, axis_name)
-        own = x._entries()
-        ids, values = gathered(own.ids, axis_name), gathered(own.values, axis_name)
-        return SparseRows._from_entries(Entries(ids, values, own.table_rows, summed=False), x.shape)
+        local = x._entries()
+        ids, values = gathered(local.ids, axis_name), gathered(local.values, axis_name)
+        combined = Entries(ids, values, local.table_rows, summed=False)
+        return SparseRows._from_entries(combined, x.shape)
 
     return jax.tree.map(total, tree, is_leaf=_is_matrix)
 
 
 def pmean(tree: Tree, axis_name: Hashable) -> Tree:
-    """`psum`, divided by the number of devices.
+    """Averages a tree across devices like `jax.lax.pmean`, exchanging rows as `psum` does.
+
+    Args:
+        tree: A tree of arrays, `SparseRows` and BCOO matrices.
+        axis_name: The mapped axis to average over, or a tuple of such axes.
+
+    Returns:
+        The result of `psum`, divided by the number of devices along `axis_name`.
 
     >>> def mean(row):
     ...     return jaxsparse.pmean(jaxsparse.SparseRows(row, jnp.ones(1), (2,)), "i").to_dense()
@@ -53,7 +70,16 @@ def pmean(tree: Tree, axis_name: Hashable) -> Tree:
 
 
 def gathered(x: Array, axis_name: Hashable) -> Array:
-    """Every device's `x`, end to end, typed as the same on all of them."""
+    """Concatenates every device's copy of an array.
+
+    Args:
+        x: This device's array.
+        axis_name: The mapped axis to gather over, or a tuple of such axes.
+
+    Returns:
+        The arrays joined along their first axis. Inside `shard_map` the result is typed as
+        replicated over `axis_name`, as that of `jax.lax.psum` is.
+    """
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     if x.size == 0:
         return jnp.zeros(x.shape, x.dtype)

@@ -1,4 +1,4 @@
-"""The same sparse array, written with more or fewer sparse dimensions."""
+"""Rewrites sparse entries so that more or fewer leading axes of the table count as sparse."""
 
 import math
 
@@ -9,7 +9,21 @@ from .indices import count_rows
 
 
 def regroup(entries: Entries, shape: tuple[int, ...], sparse_ndim: int) -> Entries:
-    """With fewer sparse dimensions, each entry touches the whole of the larger row around it."""
+    """Returns entries for the same array with another number of sparse dimensions.
+
+    With more sparse dimensions, each row splits into several smaller rows. With fewer, each entry
+    becomes the larger row that contains it, filled out with zeros, and that whole row counts as
+    touched.
+
+    Args:
+        entries: The entries to convert.
+        shape: The shape of the dense equivalent.
+        sparse_ndim: The number of sparse dimensions that the result has.
+
+    Returns:
+        `entries` itself if it already has `sparse_ndim` sparse dimensions. Otherwise entries that
+        are not factored, and that are unsummed if rows were merged.
+    """
     if len(entries.row_shape) == len(shape) - sparse_ndim:
         return entries
     ids, values = entries.ids, entries.expanded().values

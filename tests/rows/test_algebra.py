@@ -1,3 +1,5 @@
+"""Checks the operators of `SparseRows` against NumPy on the dense equivalents."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,18 +13,20 @@ pytestmark = pytest.mark.usefixtures("backend")
 SHAPE = (6, 3, 4)
 
 
-def pair(seed, k, nnz=9):
+def random_sparse(seed, k, nnz=9):
+    """Returns a random `SparseRows` with k sparse dimensions, its dense form and its touched mask."""
     entries = random_entries(np.random.default_rng(seed), SHAPE, nnz, k)
     return SparseRows(*entries, SHAPE), *scatter(*entries, SHAPE)
 
 
 def touched(x):
+    """Returns a dense mask of the elements that lie in rows that `x` lists."""
     return np.asarray(jax.jit(lambda x: x.map(jnp.ones_like).to_dense())(x)) == 1
 
 
 @pytest.mark.parametrize(("j", "k", "nnz"), [(1, 1, 4), (1, 2, 9), (3, 1, 4), (2, 2, 0)])
 def test_two_sparse_operands_act_as_their_dense_equivalents(j, k, nnz):
-    (x, a, in_x), (y, b, in_y) = pair(0, j), pair(1, k, nnz)
+    (x, a, in_x), (y, b, in_y) = random_sparse(0, j), random_sparse(1, k, nnz)
     results = jax.jit(lambda x, y: (x + y, x - y, x * y, x.map(lambda x, y: x + y + 1, y)))(x, y)
     assert all(map(is_sparse, results))
     assert_close(results, (a + b, a - b, a * b, np.where(in_x, a + b + 1, 0)))
@@ -33,7 +37,7 @@ def test_two_sparse_operands_act_as_their_dense_equivalents(j, k, nnz):
 @pytest.mark.parametrize("k", [1, 2, 3])
 @pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
 def test_dense_and_scalar_operands(array, k):
-    x, a, mask = pair(0, k)
+    x, a, mask = random_sparse(0, k)
     d, column, two = array(normal(0, *SHAPE)), array(normal(1, 3, 1)), array(np.float32(2))
     sparse = -x, two * x, x * 3, x / two, x * d, d * x, x * column, sparse_mask(d, x)
     assert all(map(is_sparse, sparse))
@@ -77,14 +81,14 @@ def test_a_dense_sum_keeps_the_dense_dtype_and_rounds_once():
         (jnp.sum, "SparseRows"),
     ],
 )
-def test_nothing_becomes_dense_unasked(operation, message):
+def test_an_unsupported_operation_raises_and_names_the_fix(operation, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        operation(pair(0, 1)[0])
+        operation(random_sparse(0, 1)[0])
 
 
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_bcoo_converts_both_ways(k):
-    x, a, _ = pair(0, k)
+    x, a, _ = random_sparse(0, k)
     assert_close(jax.jit(BCOO.todense)(x.to_bcoo()), a)
     assert_close(SparseRows.from_bcoo(x.to_bcoo()), a)
     layout = {"n_batch": k - 1, "n_dense": 3 - k, "nse": SHAPE[k - 1]}

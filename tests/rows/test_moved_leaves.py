@@ -1,4 +1,4 @@
-"""SparseRows stay right when code that knows nothing of them moves their leaves."""
+"""Checks that a `SparseRows` stays correct when generic pytree code moves its leaves."""
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 
 def exchanged(ids):
+    """Returns a `SparseRows` of ones at `ids`, after `all_to_all` has exchanged its leaves."""
     return lax.all_to_all(SparseRows(ids, jnp.ones(2), (4,)), "d", 0, 0, tiled=True)
 
 
@@ -43,9 +44,10 @@ def test_reversed_leaves_are_the_same_array():
     assert total.tolist() == [1, 0, 2, 0]
 
 
-def test_spare_slots_hold_no_old_memory_for_debug_nans_to_find():
+def test_padding_holds_no_uninitialized_memory_that_trips_debug_nans():
     tx, table = jaxsparse.adam(0.1), jnp.zeros((50, 4))
     for _ in range(10):
+        # Leave NaNs in freed buffers of the sizes that the step is about to allocate.
         jax.block_until_ready([jnp.full((n, 4), jnp.nan) + 0 for n in (50, 64) * 25])
         with jax.debug_nans(True):
             grad = SparseRows(jnp.ones(64, int), jnp.ones((64, 4)), table.shape)

@@ -1,4 +1,4 @@
-"""Code that knows nothing of SparseRows gives the dense answer or raises."""
+"""Checks that code that is unaware of `SparseRows` either gives the dense answer or raises."""
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +16,24 @@ def gradient(shape=(6, 2)):
     return SparseRows([1, 1, 4, -1, 0, 3], normal(0, 6, *shape[1:]), shape)
 
 
-# These do no arithmetic on a leaf of indices.
+# These transformations do no arithmetic on the leaf that holds the indices.
 HARMLESS = ["centralize", "freeze", "identity", "set_to_zero"]
-# These first take a leaf's squared magnitude, and JAX's error for that omits the dtype's advice.
+# These start by taking each leaf's squared magnitude. JAX's error for that operation omits the
+# dtype's tag, which holds the advice (see jaxsparse/_rows/guard.py).
 TAKE_NORMS = {
     "adaptive_grad_clip", "chain", "clip_by_block_rms", "clip_by_global_norm", "monitor",
     "normalize_by_update_norm", "scale_by_polyak", "snapshot",
 }  # fmt: skip
-# As many slots as rows, so that no shape error can hide a wrong answer.
+# The gradient has as many entries as these tables have rows, so that a shape mismatch cannot raise
+# an error that hides a wrong answer.
 SHAPES = [(6, 2), (6,)]
 
 
 def stock_step(name, shape, prepare=lambda grads: grads):
-    """A function that takes the step, so that a mistake in setting it up is not taken for a refusal."""
+    """Returns a function that takes one step with the stock optax transformation `name`.
+
+    The set-up runs outside that function, so that an error in it cannot pass for the expected one.
+    """
     tx, params = stock.build(name), {"t": jnp.asarray(normal(1, *shape))}
     grads, extra = prepare({"t": gradient(shape)}), stock.extra_arguments(name)
     if name == "lookahead":

@@ -1,3 +1,5 @@
+"""Checks how a `SparseRows` is built, what input it refuses, and how it behaves as a pytree."""
+
 import copy
 import pickle
 
@@ -44,22 +46,22 @@ def test_construction_sums_duplicates_and_drops_padding(problem):
 
 @pytest.mark.parametrize("k", [1, 2])
 @pytest.mark.parametrize(
-    ("dtype", "wild"),
+    ("dtype", "bad_id"),
     [("int64", 2**32 + 5), ("int64", 5 - 2**32), ("uint64", 2**63 + 5), ("uint32", 2**32 - 5),
      ("int32", -(2**31)), ("int32", 300), ("int8", -3)],
 )  # fmt: skip
-def test_a_device_id_outside_the_table_is_padding(dtype, wild, k):
+def test_a_device_id_outside_the_table_is_padding(dtype, bad_id, k):
     with jax.enable_x64():
-        indices = jnp.array(np.array([[wild, 0], [1, 0]], dtype)[:, :k])
+        indices = jnp.array(np.array([[bad_id, 0], [1, 0]], dtype)[:, :k])
         x = SparseRows(indices, jnp.ones((2, 1)[: 3 - k]), (300, 1))
         assert np.flatnonzero(x.to_dense()).tolist() == [1]
 
 
-@pytest.mark.parametrize("wild", [-2, 11, 2**32 + 5, 2**70])
+@pytest.mark.parametrize("bad_id", [-2, 11, 2**32 + 5, 2**70])
 @pytest.mark.parametrize("container", [list, np.array])
-def test_a_host_id_outside_the_table_raises(container, wild):
-    with pytest.raises(IndexError, match=str(wild)):
-        SparseRows(container([0, wild]), np.ones((2, 4)), (10, 4))
+def test_a_host_id_outside_the_table_raises(container, bad_id):
+    with pytest.raises(IndexError, match=str(bad_id)):
+        SparseRows(container([0, bad_id]), np.ones((2, 4)), (10, 4))
 
 
 def test_indices_and_values_rebuild_the_same_array():
@@ -103,7 +105,7 @@ def test_bad_input_names_the_fix(indices, values, shape, error, message):
         SparseRows(indices, np.ones(values), shape)
 
 
-def test_it_passes_through_vmap_scan_and_derivatives():
+def test_sparse_rows_pass_through_vmap_scan_and_derivatives():
     ids, values = jnp.array([[0, 0, 2], [1, -1, 1]]), jnp.arange(12.0).reshape(2, 3, 2)
     expected = np.stack([scatter(i, v, (4, 2))[0] for i, v in zip(ids, values, strict=True)])
     stack = jax.vmap(lambda i, v: SparseRows(i, v, (4, 2)))(ids, values)
