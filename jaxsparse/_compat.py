@@ -3,6 +3,7 @@
 import jax
 from jax.extend.core import JaxprEqn, Primitive
 
+from ._jaxprs import ALIASES, CONTROL_FLOW
 from ._types import Tree
 
 # The name of the jitted function around every back-end operation, by which jaxprs show such a call.
@@ -28,9 +29,9 @@ def is_stored(x: jax.Array) -> bool:
     name = eqn.primitive.name
     if name == "jit":
         return bool(eqn.params["name"] == BACKEND_CALL)
-    if name in ("reshape", "stop_gradient", "pvary", "reshard", "sharding_constraint"):
+    if name in ALIASES:
         return all(map(is_stored, getattr(eqn, "in_tracers", ())))
-    return name in ("scan", "while", "cond", "optimization_barrier", "jaxsparse_step_or_fuse")
+    return name in CONTROL_FLOW | {"optimization_barrier", "jaxsparse_step_or_fuse"}
 
 
 def is_ref(x: jax.Array) -> bool:

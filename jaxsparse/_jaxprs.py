@@ -8,19 +8,29 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval
 
-from ._compat import is_traced
 from ._types import Tree
 
 Program: TypeAlias = Jaxpr | ClosedJaxpr
 Atom: TypeAlias = Var | Literal
 
-# Primitives that only run the jaxpr that they hold.
-CALLS = frozenset(
-    {"jit", "closed_call", "core_call", "call", "eval_jaxpr"}
-    | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "jaxsparse_either"}
+# These run the jaxpr that they hold, and have no shardings or custom rules to preserve.
+PLAIN_CALLS = frozenset({"closed_call", "core_call", "call", "eval_jaxpr"})
+# These compute what the jaxpr that they hold computes. `body_of` returns that jaxpr.
+CALLS = PLAIN_CALLS.union(
+    {"jit", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "jaxsparse_either"}
 )
-_CONTROL = frozenset({"scan", "while", "cond"})
 REMAT = frozenset({"remat2", "checkpoint"})
+CONTROL_FLOW = frozenset({"scan", "while", "cond"})
+
+# These return their one operand's values, and change only its sharding or, inside shard_map, the
+# mesh axes over which it is typed as varying.
+PLACEMENTS = frozenset({"sharding_constraint", "reshard", "mesh_cast", "pvary"})
+RESHAPES = frozenset({"reshape", "squeeze"})
+JOINS = frozenset({"concatenate", "stack"})
+SPLITS = frozenset({"split", "unstack"})
+# These return their operand's memory, so XLA spends nothing on them. `copy` is left out on purpose:
+# `grad` uses a copy to mark an argument that is not materialized.
+ALIASES = PLACEMENTS | RESHAPES | {"stop_gradient", "name"}
 
 _ENTRYWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
@@ -90,7 +100,8 @@ def run_live(closed: ClosedJaxpr, outputs: int) -> list[jax.Array]:
     inner = opened(closed)
     wanted = [i < outputs for i in range(len(inner.outvars))]
     live, _ = partial_eval.dce_jaxpr(inner, wanted, instantiate=True)
-    if is_traced(closed.consts) or not any(e.primitive.name in _CONTROL for e in live.eqns):
+    traced = any(isinstance(x, jax.core.Tracer) for x in closed.consts)
+    if traced or not any(eqn.primitive.name in CONTROL_FLOW for eqn in live.eqns):
         return jax.core.eval_jaxpr(live, closed.consts)
     # These loops and branches are new at every call, and JAX would keep each one's executable. That
     # of a function which is dropped at once goes with it.

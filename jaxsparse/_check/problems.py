@@ -163,8 +163,7 @@ _FIXES = {
 def _first(uses: Sequence[Use], by_jax_grad: bool = False) -> Use | None:
     """The first that is differentiated, by JAX's own grad if that is asked for."""
     differentiated = (use for use in uses if use.callers.differentiated)
-    ours = ("_autodiff", "grad.py")
-    return next((x for x in differentiated if not (by_jax_grad and x.callers.include(*ours))), None)
+    return next((x for x in differentiated if not (by_jax_grad and x.callers.in_sparse_grad)), None)
 
 
 def _at(use: Use | None) -> str:

@@ -84,9 +84,8 @@ def _has_rows(atom: _jaxprs.Atom) -> bool:
     )
 
 
-_FREE = {"reshape", "squeeze", "sharding_constraint", "reshard", "pvary", "stop_gradient", "name"}
-_PASSES = _jaxprs.ENTRYWISE | {"transpose", "concatenate", "stack", "pad", "rev", "all_gather"}
-_PIECES = {"gather", "dynamic_slice", "slice", "split", "unstack"}
+_PASSES = _jaxprs.ENTRYWISE | _jaxprs.JOINS | {"transpose", "pad", "rev", "all_gather"}
+_PIECES = _jaxprs.SPLITS | {"gather", "dynamic_slice", "slice"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +118,7 @@ class _Walk:
         if name == "optimization_barrier":
             return inputs
         use = Use(name, self.callers.of(eqn))
-        if name in _FREE or (name == "broadcast_in_dim" and _keeps_size(eqn, 0)):
+        if name in _jaxprs.ALIASES or (name == "broadcast_in_dim" and _keeps_size(eqn, 0)):
             return [inputs[0]]
         if name in _PIECES:
             return [self._piece(eqn, use, inputs[0], x) | other for x in eqn.outvars]
@@ -164,7 +163,7 @@ class _Walk:
                 uses.passes.append(use)
             return piece
         static = all(isinstance(x, Literal) for x in eqn.invars[1:])
-        if static or use.callers.include("_optim") or use.callers.include("_rows"):
+        if static or use.callers.in_optimizer or use.callers.in_sparse_rows:
             return _Value()
         for uses in self._uses(table):
             uses.lookups.append(use)
@@ -179,7 +178,7 @@ class _Walk:
     def _write(self, eqn: JaxprEqn, inputs: list[_Value]) -> _Value:
         use = Use(eqn.primitive.name, self.callers.of(eqn))
         result = inputs[0] | _Value(scattered=not inputs[0].sources)
-        if not use.callers.include("_backend") or use.callers.differentiated:
+        if not use.callers.in_backend or use.callers.differentiated:
             return result
         block = _jaxprs.shape_of(eqn.invars[1 if use.primitive == "dynamic_update_slice" else 2])
         for uses in self._uses(inputs[0]):
@@ -187,7 +186,7 @@ class _Walk:
             uses.written = max(uses.written, block, key=math.prod)
             uses.all_rows_written |= block == _jaxprs.shape_of(eqn.invars[0])
             uses.idle_write |= not inputs[1].varies
-        if not inputs[0].sources and not use.callers.include("_optim"):
+        if not inputs[0].sources and not use.callers.in_optimizer:
             self.summary.densified.setdefault(_jaxprs.shape_of(eqn.outvars[0]), use)
         return result
 

@@ -4,10 +4,10 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 
 import jaxsparse
-from tests.helpers import import_nnx
 
 
 def _linen(dtype):
@@ -16,7 +16,6 @@ def _linen(dtype):
 
 def _nnx(dtype):
     def lookup(t, ids):
-        nnx = import_nnx()
         return nnx.Embed(*t.shape, dtype=dtype, embedding_init=lambda *_: t, rngs=nnx.Rngs(0))(ids)
 
     return lookup

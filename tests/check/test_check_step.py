@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 from jax import lax
 
 import jaxsparse
-from tests.helpers import compile_as_users_do, extra_bytes, import_nnx
+from tests.helpers import compile_as_users_do, extra_bytes
 
 pytestmark = [
     pytest.mark.usefixtures("default_emitters"),
@@ -116,6 +117,19 @@ def test_exact_adamw_is_healthy_until_it_catches_every_row_up(backend):
     assert "params['t'] takes table-sized work" in only_problem(eager)
     inner = training(tx=tx, grad=jax.grad)[0]
     assert "by jax.grad" in only_problem(check(functools.partial(step), tx, params))
+
+
+def test_state_that_reset_rows_reads_is_no_table():
+    inner, tx = training(tx=jaxsparse.exact_adamw(0.1))
+
+    def step(params, state, ids):
+        params, state = jaxsparse.reset_rows(tx, params, state, {"t": ids[:4], "w": None}, 0.0)
+        rows = jaxsparse.rows_read(plain)(params, ids)
+        return inner(*jaxsparse.catch_up(params, state, rows), ids)
+
+    table, verdict = str(check(step, tx)).splitlines()
+    assert table.startswith("params['t']: float32[100000, 16], sparse gradient, in place, state in")
+    assert verdict == "No problems."
 
 
 def test_skipping_steps_with_apply_if_finite_is_healthy():
@@ -287,7 +301,6 @@ def test_a_stack_of_tables_owns_its_row_wise_state():
 
 
 def test_a_step_made_by_nnx_jit_is_checked():
-    nnx = import_nnx()
     model = nnx.Embed(2000, 4, rngs=nnx.Rngs(0))
 
     @nnx.jit

@@ -222,7 +222,7 @@ class _Reader:
         return [(fixed | carry | ys).get(i, Unknown()) for i in range(len(eqn.outvars))]
 
 
-_IN_PLACE = _jaxprs.ENTRYWISE | {"sharding_constraint", "reshard", "pvary"}
+_IN_PLACE = _jaxprs.ENTRYWISE | _jaxprs.PLACEMENTS
 
 
 def _known(values: Iterable[Any]) -> bool:

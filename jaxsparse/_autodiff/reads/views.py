@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 
 from ..._backend import MAX_ROWS, replicated
-from ..._jaxprs import shape_of
+from ..._jaxprs import JOINS, RESHAPES, SPLITS, shape_of
 
 Shape = tuple[int, ...]
 
@@ -114,9 +114,8 @@ def way_back(eqn: JaxprEqn, operand: int, result: int, others: Sequence[ArrayLik
     return None
 
 
-_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
-_MOVES = {"transpose", "slice", "dynamic_slice", "split", "unstack", "concatenate", "stack"}
-_MOVES |= _RESHAPES
+_RESHAPES = RESHAPES | {"broadcast_in_dim"}  # A broadcast counts if it only adds axes of length 1.
+_MOVES = _RESHAPES | JOINS | SPLITS | {"transpose", "slice", "dynamic_slice"}
 
 
 def _clipped(start: ArrayLike, last: int) -> Array:

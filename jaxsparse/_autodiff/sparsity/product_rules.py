@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from ..._backend import mesh_of, widened
-from ..._compat import is_traced
-from ..._jaxprs import dtype_of, shape_of
+from ..._compat import is_traced, varying_axes
+from ..._jaxprs import PLACEMENTS, RESHAPES, dtype_of, shape_of
 from . import products
 from .products import Factor, Lookup, Product
 from .values import Value
@@ -27,8 +27,11 @@ def with_product(eqn: JaxprEqn, inputs: Sequence[Value], result: Value) -> Value
     found = None if rule is None else rule(eqn, *inputs)
     if isinstance(found, Product):
         return result._replace(product=found)
-    # On explicit axes a result's sharding is part of its type, which must not change.
+    # The replacement must have the result's type. That includes its sharding on explicit mesh axes,
+    # and inside shard_map the axes over which it varies.
     if found is None or ((mesh := mesh_of(result.array)) and mesh.explicit_axes):
+        return result
+    if varying_axes(found) != varying_axes(result.array):
         return result
     return result._replace(array=found)
 
@@ -201,11 +204,8 @@ _RULES: dict[str, Callable[..., Product | Array | None]] = {
     "gather": _gather,
     "broadcast_in_dim": _broadcast,
     "transpose": _transpose,
-    "reshape": _reshape,
-    "squeeze": _reshape,
-    "reshard": _placement,
-    "mesh_cast": _placement,
-    "sharding_constraint": _placement,
+    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys(PLACEMENTS, _placement),
     "convert_element_type": _convert,
     "mul": _mul,
     "neg": _neg,

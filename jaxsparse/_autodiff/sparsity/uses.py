@@ -11,10 +11,11 @@ from ..._compat import scan_layout
 from ..._jaxprs import dtype_of, shape_of
 
 # XLA applies these to the rows that are looked up afterwards, and not to the whole table.
-_CHEAP = frozenset(
-    """add add_any convert_element_type copy div mul name neg select_n stop_gradient sub
-    concatenate reshape reshard sharding_constraint slice split squeeze stack transpose
-    unstack""".split()  # noqa: SIM905
+_CHEAP = _jaxprs.ALIASES.union(
+    _jaxprs.JOINS,
+    _jaxprs.SPLITS,
+    {"slice", "transpose", "copy", "convert_element_type"},
+    {"add", "add_any", "sub", "neg", "mul", "div", "select_n"},
 )
 
 
@@ -75,6 +76,13 @@ def _step(
         sliced = [frozenset[int]()] * (len(inputs) - whole)
         _follow(eqn.params["jaxpr"], [*inputs[:whole], *sliced], uses, located)
         inputs = inputs[whole:]
+    if name == "while":
+        count = eqn.params["cond_nconsts"]
+        carry = inputs[count + eqn.params["body_nconsts"] :]
+        _follow(eqn.params["cond_jaxpr"], [*inputs[:count], *carry], uses, located)
+        _follow(eqn.params["body_jaxpr"], inputs[count:], uses, located)
+    if name == "shard_map":
+        _follow(eqn.params["jaxpr"], inputs, uses, located)
     for leaf in frozenset[int]().union(*inputs):
         uses[leaf].any = True
     if name == "gather" or (name == "dynamic_slice" and not _is_static(eqn)):

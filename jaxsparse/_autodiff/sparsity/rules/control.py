@@ -17,7 +17,7 @@ from ..interpreter import evaluate, rule
 from ..values import Dense, Scatter, ScatterSum, Sparsity, Value, add, blocked
 
 
-@rule("closed_call", "core_call", "call", "eval_jaxpr")
+@rule(*_jaxprs.PLAIN_CALLS)
 def _call(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
     return evaluate(_jaxprs.body_of(eqn), inputs)
 

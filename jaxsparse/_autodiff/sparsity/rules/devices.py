@@ -2,12 +2,13 @@
 
 from jax.extend.core import JaxprEqn
 
+from ...._jaxprs import PLACEMENTS
 from ...._rows.collectives import gathered
 from ..interpreter import sparsity_rule
 from ..values import Scatter, Sparsity, Value, blocked, each
 
 
-@sparsity_rule("sharding_constraint", "reshard", "mesh_cast", "pvary")
+@sparsity_rule(*PLACEMENTS)
 def _placement(_: JaxprEqn, x: Value) -> Sparsity:
     return x.sparsity
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ...._backend import MAX_ROWS
-from ...._jaxprs import shape_of
+from ...._jaxprs import JOINS, RESHAPES, SPLITS, shape_of
 from ...._rows.indices import ravel, unravel
 from ..interpreter import sparsity_rule
 from ..values import Dense, Scatter, ScatterSum, Sparsity, Value, add, blocked, each, is_zero
@@ -47,7 +47,7 @@ def _broadcast(eqn: JaxprEqn, x: Value, *_: Value) -> Sparsity:
     return _reshape(eqn, x) if same_size else Dense(eqn)
 
 
-@sparsity_rule("reshape", "squeeze")
+@sparsity_rule(*RESHAPES)
 def _reshape(eqn: JaxprEqn, x: Value, *_: Value) -> Sparsity:
     if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
         return blocked(eqn, [x.sparsity])
@@ -67,7 +67,7 @@ def _transpose(eqn: JaxprEqn, x: Value) -> Sparsity:
     return each(eqn, x.sparsity, transposed)
 
 
-@sparsity_rule("concatenate", "stack")
+@sparsity_rule(*JOINS)
 def _join(eqn: JaxprEqn, *parts: Value) -> Sparsity:
     shape, axis = (
         shape_of(eqn.outvars[0]),
@@ -84,7 +84,7 @@ def _join(eqn: JaxprEqn, *parts: Value) -> Sparsity:
     return add(eqn, *sparsities)
 
 
-@sparsity_rule("split", "unstack")
+@sparsity_rule(*SPLITS)
 def _split(eqn: JaxprEqn, x: Value) -> list[Sparsity]:
     shape, axis = shape_of(eqn.invars[0]), int(eqn.params["axis"])
     sizes = [int(size) for size in eqn.params.get("sizes", [1] * shape[axis])]
