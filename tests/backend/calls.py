@@ -1,10 +1,10 @@
-"""Reading the kernel calls out of a compiled program."""
+"""Reads the kernel calls out of a compiled program."""
 
 import re
 
 
 def kernel_calls(compiled):
-    """For each call of the stepping kernel, the rule of each of its tables.
+    """Returns, for each call of the stepping kernel, the rule of each of its tables.
 
     Summing duplicates, taking norms and adding updates all have the rule "identity".
     """
@@ -13,5 +13,5 @@ def kernel_calls(compiled):
 
 
 def lookup_calls(compiled):
-    """The names of the other kernels that it calls, sorted."""
+    """Returns the sorted names of the lookup kernels that the program calls."""
     return sorted(re.findall(r'call_target="jaxsparse_(sum_bags|dot_rows)"', compiled.as_text()))

@@ -1,4 +1,7 @@
-"""The back end for GPUs, on whatever device there is. benchmarks/checks/gpu_compile.py checks its cost."""
+"""Checks the numbers of the back end for GPUs, on whatever device there is.
+
+benchmarks/checks/gpu_compile.py checks its cost.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,7 @@ from jaxsparse._backend import MAX_ROWS, Entries, Job
 from tests.conftest import use_backend
 from tests.helpers import assert_close, assert_same_bits, normal, scatter
 from tests.optim import reference
-from tests.optim.test_contract import OPTIMIZERS
+from tests.rules import RULES
 
 SHAPES = [(40, 5), (7, 3), (3, 5), (30, 3)]  # Two widths, out of order, and fewer rows than ids.
 BAGS = 4
@@ -49,20 +52,20 @@ def batch_and_gradients(seed):
 
 def check(tx, rule, scale=lambda sums: 1):
     batches, sums = zip(*map(batch_and_gradients, range(3)), strict=True)
-    sums = [[(g * scale(own), touched) for g, touched in own] for own in sums]
+    sums = [[(g * scale(step), touched) for g, touched in step] for step in sums]
     first = [jnp.asarray(normal(9, *shape)) for shape in SHAPES]
     step, tables, state = make_step(tx), first, tx.init(first)
     for batch in batches:
         tables, state = step(tables, state, *batch)
-    for table, start, own in zip(tables, first, zip(*sums, strict=True), strict=True):
-        assert_close(table, list(reference.run_lazily(rule, start, own))[-1], atol=2e-5)
-        absent = ~np.any([touched for _, touched in own], axis=0)
+    for table, start, grads in zip(tables, first, zip(*sums, strict=True), strict=True):
+        assert_close(table, list(reference.run_lazily(rule, start, grads))[-1], atol=2e-5)
+        absent = ~np.any([touched for _, touched in grads], axis=0)
         assert_same_bits(np.asarray(table)[absent], np.asarray(start)[absent])
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", RULES)
 def test_every_rule_matches_its_reference_on_several_tables(name):
-    check(*OPTIMIZERS[name][:2])
+    check(RULES[name].tx, RULES[name].reference)
 
 
 def test_with_clipping_and_decays_that_are_traced():

@@ -1,4 +1,4 @@
-"""The kernels against the XLA form. CI also runs this file under the sanitizers."""
+"""Compares the kernels with the XLA form. CI also runs this file under the sanitizers."""
 
 import concurrent.futures
 
@@ -14,39 +14,16 @@ from jaxsparse import SparseRows
 from jaxsparse._backend.kernels import library
 from jaxsparse._backend.kernels.abi import INSTRUCTION_SETS
 from tests.helpers import assert_close, assert_same_bits, normal
+from tests.rules import KERNEL_RULES
 
 pytestmark = pytest.mark.usefixtures("native")
-RULES = {
-    "sgd": jaxsparse.sgd(0.1),
-    "momentum": jaxsparse.sgd(0.1, 0.9),
-    "nesterov": jaxsparse.sgd(0.1, 0.9, True, "float16"),
-    "adam": jaxsparse.adam(0.1, eps=1e-3, mu_dtype="bfloat16"),
-    "nadamw": jaxsparse.adamw(0.1, eps=1e-3, weight_decay=0.1, nesterov=True),
-    "per_row": jaxsparse.adam(0.1, eps=1e-3, per_row_count=True),
-    "per_row_nadam": jaxsparse.adam(0.1, eps=1e-3, per_row_count=True, nesterov=True),
-    "adagrad": jaxsparse.adagrad(0.1),
-    "torch_adagrad": jaxsparse.adagrad(0.1, eps_in_sqrt=False),
-    "rowwise": jaxsparse.rowwise_adagrad(0.1, eps=1e-3),
-    "partial": jaxsparse.partial_rowwise_adam(0.1, eps=1e-3),
-    "ftrl": jaxsparse.ftrl(0.1, l1=0.1),
-    "exact": jaxsparse.exact_adamw(0.1, eps=1e-3, weight_decay=0.1),
-}
-# Where a rule's kernel has another name.
-KERNELS = {
-    "sgd": "identity",
-    "nesterov": "nesterov_momentum",
-    "nadamw": "nesterov_adam",
-    "per_row": "per_row_adam",
-    "per_row_nadam": "per_row_nesterov_adam",
-    "torch_adagrad": "adagrad_eps_outside",
-    "rowwise": "rowwise_adagrad",
-    "partial": "partial_rowwise_adam",
-    "exact": "exact_adamw",
-}
 
 
 def each_instruction_set():
-    """The last one that the processor has is the best, and stays chosen."""
+    """Switches the kernels to each instruction set that the processor has, and yields its name.
+
+    The best one comes last, so the kernels are left as they were found.
+    """
     for number, name in enumerate(INSTRUCTION_SETS):
         if library().jaxsparse_use_instruction_set(number):
             yield name
@@ -56,7 +33,9 @@ def program(name):
     def step(table, state, ids, values):
         if name == "exact":
             table, state = jaxsparse.catch_up(table, state, ids // 2)
-        updates, state = RULES[name].update(SparseRows(ids, values, table.shape), state, table)
+        updates, state = KERNEL_RULES[name].tx.update(
+            SparseRows(ids, values, table.shape), state, table
+        )
         return jaxsparse.apply_updates(table, updates, key=jax.random.key(0)), state, updates.values
 
     return jax.jit(step)
@@ -72,7 +51,7 @@ def draw_ids(rng, rows, count, pattern):
     return ids[pattern].astype(np.int32)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", KERNEL_RULES)
 @settings(max_examples=4)
 @given(
     size=st.sampled_from([(9_000, 9_001), (3, 1), (50_000, 300), (40, 9_001)]),
@@ -84,15 +63,17 @@ def test_every_instruction_set_matches_xla(name, size, row, pattern, dtype):
     check_against_xla(name, size, row, pattern, dtype)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", KERNEL_RULES)
 @pytest.mark.parametrize(
     ("row", "dtype"), [((16,), "float32"), ((32,), "bfloat16"), ((64,), "float32")]
 )
-def test_widths_with_loops_of_their_own(name, row, dtype):
+def test_widths_with_specialized_loops(name, row, dtype):
     check_against_xla(name, (900, 2_000), row, "skewed", dtype)
 
 
-@pytest.mark.parametrize("name", ["rowwise", "partial", "per_row", "exact"])
+@pytest.mark.parametrize(
+    "name", ["rowwise_adagrad", "partial_rowwise_adam", "per_row_adam", "exact"]
+)
 def test_several_runs_that_add_up_to_such_a_width(name):
     check_against_xla(name, (900, 2_000), (2, 16), "uniform", "float32")
 
@@ -105,10 +86,10 @@ def check_against_xla(name, size, row, pattern, dtype):
             (draw_ids(rng, rows, count, pattern), normal(i, count, *row).astype(dtype))
             for i in (1, 2)
         ]
-        operands = *step(table, RULES[name].init(table), *batches[0])[:2], *batches[1]
+        operands = *step(table, KERNEL_RULES[name].tx.init(table), *batches[0])[:2], *batches[1]
         results = [jax.block_until_ready(step(*operands)) for _ in each_instruction_set()]
         # Without its kernel, XLA's rule would be compared with itself.
-        assert f'rules = "{KERNELS.get(name, name)}"' in step.lower(*operands).as_text()
+        assert f'rules = "{KERNEL_RULES[name].kernel}"' in step.lower(*operands).as_text()
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("JAXSPARSE_CPU_BACKEND", "xla")
             expected = program(name)(*operands)
@@ -162,7 +143,7 @@ def test_python_threads_do_not_disturb_each_other():
 
     def train(seed):
         rng, table = np.random.default_rng(seed), jnp.zeros((5_000, 16))
-        state = RULES["nadamw"].init(table)
+        state = KERNEL_RULES["nadamw"].tx.init(table)
         for i in range(8):
             table, state, _ = step(
                 table, state, draw_ids(rng, 5_000, 10_000, "uniform"), normal(i, 10_000, 16)

@@ -1,4 +1,4 @@
-"""The pooling kernels and factored steps, against float64 NumPy, on generated input."""
+"""Compares the pooling kernels and factored steps with float64 NumPy, on generated input."""
 
 import os
 
@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import jaxsparse
 from jaxsparse import _backend
 from jaxsparse._backend import Bags, Entries, Job, RowDots
-from tests.backend.test_kernels import RULES, draw_ids, each_instruction_set
+from tests.backend.test_kernels import draw_ids, each_instruction_set
 from tests.helpers import assert_close, assert_same_bits, normal
+from tests.rules import KERNEL_RULES
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("native")]
 EXAMPLES = int(os.environ.get("JAXSPARSE_EXAMPLES", 10))
@@ -51,9 +52,12 @@ def on_every_instruction_set(f, *args):
 def test_lookups_and_their_transposes(width, bags, pattern, dtype, weighted):
     (count, size), rng, rows = bags, np.random.default_rng(width), 900
     ids, n = draw_ids(rng, rows, count * size, pattern), count * size
-    wide = "float64" if dtype == "float64" else "float32"
-    table, grad = normal(0, rows, width).astype(dtype), normal(1, count, width).astype(wide)
-    weights = normal(2, n).astype(wide) if weighted else None
+    compute_dtype = "float64" if dtype == "float64" else "float32"
+    table, grad = (
+        normal(0, rows, width).astype(dtype),
+        normal(1, count, width).astype(compute_dtype),
+    )
+    weights = normal(2, n).astype(compute_dtype) if weighted else None
     offsets = np.sort(rng.integers(0, n + 1, count + 1)).astype(np.int32)
     segments = draw_ids(rng, count, n, pattern)
 
@@ -62,7 +66,7 @@ def test_lookups_and_their_transposes(width, bags, pattern, dtype, weighted):
         stacked = jax.tree.map(lambda x: x.reshape(count, size), (ids, weights))
         entries = Entries(ids, grad, rows, False, segments, weights)
         jobs = (
-            Job(entries, param=jnp.zeros((rows, width), wide), output="add"),
+            Job(entries, param=jnp.zeros((rows, width), compute_dtype), output="add"),
             Job(entries, output="squared_norms"),
         )
         added, norms = _backend.step(jobs)
@@ -81,7 +85,7 @@ def test_lookups_and_their_transposes(width, bags, pattern, dtype, weighted):
     looked_up, spread = rows_at(table, ids), rows_at(grad, segments)
     places = np.arange(n) // size, np.searchsorted(offsets, np.arange(n), "right") - 1, segments
     dense = summed_by(factors * spread, ids, rows)
-    expected = [summed_by(factors * looked_up, own, count) for own in places]
+    expected = [summed_by(factors * looked_up, bag_ids, count) for bag_ids in places]
     expected += [(looked_up * spread).sum(1), dense, (dense**2).sum()]
     tolerance = 1e-12 if dtype == "float64" else 2e-5 if size < 100 else 2e-4
     for found, wanted in zip(actual, expected, strict=True):
@@ -95,19 +99,22 @@ def test_wild_offsets_read_nothing_outside_the_arrays():
     np.testing.assert_array_equal(sums[:, 0], np.diff(offsets.clip(0, 3_000)).clip(0))
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", KERNEL_RULES)
 def test_every_rule_steps_a_factored_gradient_as_it_does_its_rows(name):
-    rng, tx, width = np.random.default_rng(0), RULES[name], 64 if len(name) % 2 else 21
+    rng, tx = np.random.default_rng(0), KERNEL_RULES[name].tx
     ids, source = draw_ids(rng, 900, 9_000, "skewed"), draw_ids(rng, 50, 9_000, "uniform")
-    values, weights, table = normal(0, 50, width), normal(1, 9_000), normal(2, 900, width)
+    weights, tables, factored, expanded = normal(1, 9_000), [], [], []
+    for width in 64, 21:  # The kernels have a loop specialized for the first width only.
+        values = normal(0, 50, width)
+        rows = weights[:, None] * rows_at(values, source).astype(np.float32)
+        tables.append(normal(2, 900, width))
+        factored.append(Entries(ids, values, 900, False, source, weights))
+        expanded.append(Entries(ids, rows, 900, False))
 
     @jax.jit
-    def step(table, entries):
-        grad = jaxsparse.SparseRows._from_entries(entries, table.shape)
-        return jaxsparse.apply_gradients(tx, grad, tx.init(table), table)
+    def step(tables, entries):
+        shapes = [table.shape for table in tables]
+        grads = list(map(jaxsparse.SparseRows._from_entries, entries, shapes))
+        return jaxsparse.apply_gradients(tx, grads, tx.init(tables), tables)
 
-    expanded = weights[:, None] * rows_at(values, source).astype(np.float32)
-    actual = on_every_instruction_set(
-        step, table, Entries(ids, values, 900, False, source, weights)
-    )
-    assert_same_bits(actual, step(table, Entries(ids, expanded, 900, False)))
+    assert_same_bits(on_every_instruction_set(step, tables, factored), step(tables, expanded))

@@ -1,4 +1,4 @@
-"""The kernels' scratch memory."""
+"""Checks the kernels' scratch memory."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A rule's declaration and its kernel must agree, and the library is checked when it is loaded."""
+"""Checks that loading the kernels fails if a rule's declaration disagrees with its kernel."""
 
 import dataclasses
 
@@ -17,7 +17,7 @@ MISMATCHES = {
     "claimed twice": (ADAM, {"kernel": "identity"}, "several rules declare the kernel 'identity'"),
     "reordered": (ADAM, {"hyper": dict(reversed(ADAM.hyper.items()))}, "but its rule is"),
     "resized": (ADAM, {"hyper": {**ADAM.hyper, "b1": 1}}, "hyper b1 b1 b2.*hyper b1 b2"),
-    "a slot less": (ADAM, {"slots": ADAM.slots[:1]}, "state entry entry;.*state entry;"),
+    "a state array less": (ADAM, {"slots": ADAM.slots[:1]}, "state entry entry;.*state entry;"),
     "per entry": (ROWWISE_ADAGRAD, {"slots": (Slot("a"),)}, "state row;.*state entry;"),
     "a count": (ROWWISE_ADAGRAD, {"slots": (Slot("a", "row", 0, jnp.int32),)}, "row:int32"),
     "parameter": (ADAM, {"reads_param": True}, "reads grad;.*reads grad param;"),

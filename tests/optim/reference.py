@@ -1,4 +1,7 @@
-"""Every rule in float64 NumPy: (w, g, state, t) -> (w, state), on whole arrays."""
+"""Defines every rule in float64 NumPy.
+
+Each function returns a step on whole arrays, `(w, g, state, t) -> (w, state)`, and its first state.
+"""
 
 import numpy as np
 
@@ -71,7 +74,7 @@ def ftrl(lr, l1, l2, beta, initial=0.1):
 
 
 def run_lazily(rule, w, batches):
-    """The table after each (dense gradient, mask of touched entries)."""
+    """Yields the table after each (dense gradient, mask of touched entries)."""
     step, state = rule
     w = np.asarray(w, np.float64)
     for t, (g, touched) in enumerate(batches, 1):

@@ -1,4 +1,4 @@
-"""Every transformation that optax exports, built with plain arguments."""
+"""Builds every transformation that optax exports, with plain arguments."""
 
 import inspect
 

@@ -1,4 +1,4 @@
-"""Inputs that trip other tools, optax's own wrappers, and mistakes."""
+"""Checks inputs that trip other tools, optax's wrappers, and the messages for mistakes."""
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,6 @@ import pytest
 import jaxsparse
 from jaxsparse import SparseRows
 from tests.helpers import assert_close, assert_same_bits, take_step
-
-pytestmark = pytest.mark.usefixtures("backend")
 
 
 def rows(ids, value=1.0):
@@ -30,16 +28,16 @@ def only(**values):
     return np.array([values.get(f"r{i}", 0) for i in range(10)])
 
 
-def test_row_zero_is_updated_once_among_duplicates():
+def test_row_zero_is_updated_once_among_duplicates(backend):
     assert_close(first_column(jaxsparse.sgd(0.1), rows([0, 3, 3, 3])), only(r0=-0.1, r3=-0.3))
 
 
-def test_a_listed_row_is_touched_even_by_zeros():
+def test_a_listed_row_is_touched_even_by_zeros(backend):
     moved = first_column(jaxsparse.sgd(1.0, 0.5), rows([1, 2]), rows([1], 0.0))
     assert_close(moved, only(r1=-1.5, r2=-1))
 
 
-def test_apply_if_finite_ignores_padding_and_rejects_real_nan():
+def test_apply_if_finite_ignores_padding_and_rejects_real_nan(backend):
     tx = optax.apply_if_finite(jaxsparse.adam(0.1), 5)
     moved = first_column(tx, rows([2, 3], [np.nan, 1]), rows([-1, 4], [np.nan, 1]))
     assert_close(moved, only(r4=-0.1))
@@ -75,14 +73,14 @@ def test_half_precision_betas_are_refused():
         optax.inject_hyperparams(jaxsparse.adam)(0.1).init(jnp.zeros(3, jnp.bfloat16))
 
 
-def test_a_float16_table_stays_finite():
+def test_a_float16_table_stays_finite(backend):
     moved = first_column(
         jaxsparse.adam(0.1), rows([1, 2], [1e-3, 0]), table=jnp.zeros((10, 4), "float16")
     )
     assert_close(moved, only(r1=-0.1), rtol=1e-3)
 
 
-def test_half_precision_state_from_stock_optax_is_widened():
+def test_half_precision_state_from_stock_optax_is_widened(backend):
     table = jnp.zeros((10, 4), "float16")
     moved, state = take_step(
         jaxsparse.adam(0.1), table, optax.adam(0.1).init(table), rows([1], 1e-3)
@@ -92,13 +90,13 @@ def test_half_precision_state_from_stock_optax_is_widened():
 
 
 @pytest.mark.parametrize(("per_row_count", "expected"), [(False, -0.1 * 10**0.5), (True, -0.1)])
-def test_a_row_first_touched_late(per_row_count, expected):
+def test_a_row_first_touched_late(backend, per_row_count, expected):
     tx, table = jaxsparse.adam(0.1, per_row_count=per_row_count), jnp.zeros((10, 4))
     state = optax.tree.set(tx.init(table), count=jnp.int32(99_999))
     assert_close(take_step(tx, table, state, rows([1]))[0][:, 0], only(r1=expected))
 
 
-def test_ftrl_is_finite_at_rate_zero_and_with_empty_accumulators():
+def test_ftrl_is_finite_at_rate_zero_and_with_empty_accumulators(backend):
     tx = jaxsparse.ftrl(optax.linear_schedule(0, 0.1, 1), initial_accumulator_value=0.0)
     table = jnp.ones((10, 4))
     assert_close(first_column(tx, rows([1]), table=table), np.ones(10))

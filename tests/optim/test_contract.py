@@ -1,4 +1,7 @@
-"""What holds for every optimizer."""
+"""Checks what must hold for every rule in tests/rules.py.
+
+Only numbers and in-place updates can differ between back ends, so only those tests repeat on XLA.
+"""
 
 import functools
 import re
@@ -28,51 +31,19 @@ from tests.helpers import (
     training_step,
 )
 from tests.optim import reference
+from tests.rules import RULES
 
-pytestmark = pytest.mark.usefixtures("backend")
-
-ADAM = {"b1": 0.8, "b2": 0.95, "eps": 1e-3, "eps_root": 1e-4}
-DECAYED = {**ADAM, "weight_decay": 0.3, "nesterov": True}
-# Each optimizer, its float64 reference, and its rule's kernel (None if it has none).
-OPTIMIZERS = {
-    "adam": (jaxsparse.adam(0.1), reference.adam(0.1), "adam"),
-    "nadamw": (jaxsparse.adamw(0.1, **DECAYED), reference.adam(0.1, **DECAYED), "nesterov_adam"),
-    "per_row_adam": (
-        jaxsparse.adam(0.1, **ADAM, per_row_count=True),
-        reference.adam(0.1, **ADAM, per_row_count=True),
-        "per_row_adam",
-    ),
-    "per_row_nadamw": (
-        jaxsparse.adamw(0.1, **DECAYED, per_row_count=True),
-        reference.adam(0.1, **DECAYED, per_row_count=True),
-        "per_row_nesterov_adam",
-    ),
-    "adagrad": (jaxsparse.adagrad(0.1, eps=0.01), reference.adagrad(0.1, eps=0.01), "adagrad"),
-    "torch_adagrad": (
-        jaxsparse.adagrad(0.1, 0.0, 0.01, eps_in_sqrt=False),
-        reference.adagrad(0.1, 0.0, 0.01, eps_in_sqrt=False),
-        "adagrad_eps_outside",
-    ),
-    "sgd": (jaxsparse.sgd(0.1), reference.sgd(0.1), "identity"),
-    "momentum": (jaxsparse.sgd(0.1, 0.9), reference.sgd(0.1, 0.9), "momentum"),
-    "nesterov": (jaxsparse.sgd(0.1, 0.9, True), reference.sgd(0.1, 0.9, True), "nesterov_momentum"),
-    "rowwise_adagrad": (
-        jaxsparse.rowwise_adagrad(0.1, initial_accumulator_value=0.2, eps=0.01),
-        reference.rowwise_adagrad(0.1, 0.2, 0.01),
-        "rowwise_adagrad",
-    ),
-    "partial_rowwise_adam": (
-        jaxsparse.partial_rowwise_adam(0.1, 0.8, 0.95, 1e-3, weight_decay=0.3),
-        reference.partial_rowwise_adam(0.1, b1=0.8, b2=0.95, eps=1e-3, weight_decay=0.3),
-        "partial_rowwise_adam",
-    ),
-    "ftrl": (
-        jaxsparse.ftrl(0.1, l1=0.5, l2=0.2, beta=0.3),
-        reference.ftrl(0.1, 0.5, 0.2, 0.3),
-        "ftrl",
-    ),
-}
-each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+each_rule = pytest.mark.parametrize("name", RULES)
+# For code that treats all rules alike, XLA repeats one rule for each kind of state: none, a count
+# for each row beside full moments, and a moment that a row's entries share.
+each_rule_and_some_on_xla = pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        *(("native", name) for name in RULES),
+        *(("xla", name) for name in ("sgd", "per_row_nadamw", "partial_rowwise_adam")),
+    ],
+    indirect=["backend"],
+)
 
 
 def sparse_step(tx):
@@ -83,7 +54,7 @@ def sparse_step(tx):
 
 
 def check_against_reference(name, problem, dtype="float32", **tolerance):
-    (tx, rule, _), (shape, k, nnz, seed) = OPTIMIZERS[name], problem
+    (tx, rule, _), (shape, k, nnz, seed) = RULES[name], problem
     rng = np.random.default_rng(seed)
     batches = [random_entries(rng, shape, nnz, k) for _ in range(4)]
     sums = [scatter(*batch, shape) for batch in batches]
@@ -102,7 +73,7 @@ def check_against_reference(name, problem, dtype="float32", **tolerance):
                 assert_same_bits(np.asarray(new)[absent], np.asarray(old)[absent])
 
 
-@each_optimizer
+@each_rule
 @settings(max_examples=4)
 @given(problem=problems())
 @example(problem=((300, 513), 1, 12, 0))
@@ -110,19 +81,19 @@ def check_against_reference(name, problem, dtype="float32", **tolerance):
 @example(problem=((7, 4), 2, 12, 0))
 @example(problem=((7,), 1, 12, 0))
 @example(problem=((7, 1), 1, 0, 0))
-def test_touched_rows_match_the_reference_and_others_keep_every_bit(name, problem):
+def test_touched_rows_match_the_reference_and_others_keep_every_bit(backend, name, problem):
     check_against_reference(name, problem, atol=2e-5)
 
 
-@each_optimizer
-def test_float64(name):
+@each_rule
+def test_float64(backend, name):
     with jax.enable_x64():
         check_against_reference(name, ((9, 5), 1, 12, 0), "float64", rtol=1e-12, atol=1e-12)
 
 
-@each_optimizer
-def test_a_leaf_may_be_sparse_dense_or_missing_from_step_to_step(name):
-    (tx, rule, _), rng = OPTIMIZERS[name], np.random.default_rng(0)
+@each_rule_and_some_on_xla
+def test_a_leaf_may_be_sparse_dense_or_missing_from_step_to_step(backend, name):
+    (tx, rule, _), rng = RULES[name], np.random.default_rng(0)
     params = {"t": jnp.asarray(normal(0, 7, 3)), "frozen": {"w": jnp.ones(2)}, "nothing": None}
     entries, full = random_entries(rng, (7, 3), 5), normal(1, 7, 3)
     grads = [SparseRows(*entries, (7, 3)), full, None, SparseRows(*entries, (7, 3))]
@@ -133,9 +104,9 @@ def test_a_leaf_may_be_sparse_dense_or_missing_from_step_to_step(name):
         assert_close(params, {"t": expected, "frozen": {"w": np.ones(2)}}, atol=2e-5)
 
 
-@each_optimizer
-def test_scan_and_vmap_give_what_a_loop_gives(name):
-    tx, rng = OPTIMIZERS[name][0], np.random.default_rng(0)
+@each_rule_and_some_on_xla
+def test_scan_and_vmap_give_what_a_loop_gives(backend, name):
+    tx, rng = RULES[name].tx, np.random.default_rng(0)
     step, tables = jax.jit(sparse_step(tx)), jnp.asarray(normal(0, 2, 7, 3))
     ids, values = rng.integers(-1, 7, (2, 3, 5)), normal(1, 2, 3, 5, 3)
 
@@ -151,10 +122,10 @@ def test_scan_and_vmap_give_what_a_loop_gives(name):
     assert_close(jax.jit(train)(tables[1], ids[1], values[1]), carry)
 
 
-@each_optimizer
+@each_rule_and_some_on_xla
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_is_the_float32_step_rounded_once(name, dtype):
-    tx = OPTIMIZERS[name][0]
+def test_half_precision_is_the_float32_step_rounded_once(backend, name, dtype):
+    tx = RULES[name].tx
     params = [jnp.asarray(normal(0, 7, 19), dtype)] * 2
     values = jnp.asarray(normal(1, 4, 19) * np.array([[1], [1], [1e-3], [0]]), dtype)
     grads = [
@@ -163,8 +134,8 @@ def test_half_precision_is_the_float32_step_rounded_once(name, dtype):
     ]
     step = jax.jit(lambda params, grads: take_step(tx, params, tx.init(params), grads))
     half, state = step(params, grads)
-    wide = [p.astype("float32") for p in params], [g.astype("float32") for g in grads]
-    full, full_state = step(*wide)
+    widened = [p.astype("float32") for p in params], [g.astype("float32") for g in grads]
+    full, full_state = step(*widened)
     assert_same_bits(half, [x.astype(dtype) for x in full])
     assert_close(state, full_state)
     assert {x.dtype.name for x in jax.tree.leaves(state)} <= {"float32", "int32"}
@@ -174,16 +145,16 @@ def lookup_loss(table, ids):
     return (table[ids].astype("float32") ** 2).sum()
 
 
-@each_optimizer
-def test_the_donated_step_needs_no_table_sized_temporary(name):
-    tx = optax.chain(jaxsparse.clip_by_global_norm(1.0), OPTIMIZERS[name][0])
+@each_rule
+def test_the_donated_step_needs_no_table_sized_temporary(backend, name):
+    tx = optax.chain(jaxsparse.clip_by_global_norm(1.0), RULES[name].tx)
     step = training_step(lookup_loss, tx)
     assert temporaries(step, tx, TABLE, jnp.zeros(1024, int)) < 0.05 * TABLE_BYTES
 
 
-@each_optimizer
-def test_the_donated_step_keeps_its_buffers_and_compiles_once(name):
-    tx, table = OPTIMIZERS[name][0], jnp.ones((1000, 8))
+@each_rule_and_some_on_xla
+def test_the_donated_step_keeps_its_buffers_and_compiles_once(backend, name):
+    tx, table = RULES[name].tx, jnp.ones((1000, 8))
     step, carry = training_step(lookup_loss, tx), (table, tx.init(table))
 
     def addresses():
@@ -196,18 +167,18 @@ def test_the_donated_step_keeps_its_buffers_and_compiles_once(name):
     assert step._cache_size() == 1
 
 
-@each_optimizer
+@each_rule
 def test_the_step_lowers_for_cuda_without_cpu_code(name):
-    tx = jaxsparse.chain(optax.clip(1.0), jaxsparse.clip_by_global_norm(1.0), OPTIMIZERS[name][0])
+    tx = jaxsparse.chain(optax.clip(1.0), jaxsparse.clip_by_global_norm(1.0), RULES[name].tx)
     args = TABLE, jax.eval_shape(tx.init, TABLE), jnp.zeros(1024, int)
     step = training_step(lookup_loss, tx)
     text = jax.export.export(step, platforms=["cuda"])(*args).mlir_module()
     assert not re.search(r"stablehlo\.(custom_call|send|recv)", text)
 
 
-@each_optimizer
-def test_the_step_calls_its_rules_kernel_once(name, backend):
-    tx, _, kernel = OPTIMIZERS[name]
+@each_rule_and_some_on_xla
+def test_the_step_calls_its_rules_kernel_once(backend, name):
+    tx, _, kernel = RULES[name]
     with jax.default_device(jax.devices("cpu")[0]):
         args = TABLE, jax.eval_shape(tx.init, TABLE), jnp.zeros(1024, int)
         calls = kernel_calls(training_step(lookup_loss, tx).lower(*args).compile())
@@ -244,7 +215,7 @@ LIKE_OPTAX = [
 
 
 @pytest.mark.parametrize(("name", "args", "options"), LIKE_OPTAX)
-def test_state_and_step_are_those_of_optax(name, args, options):
+def test_state_and_step_are_those_of_optax(backend, name, args, options):
     ours, theirs = (getattr(module, name)(*args, **options) for module in (jaxsparse, optax))
 
     def tree(seed):
@@ -275,7 +246,7 @@ def test_state_and_step_are_those_of_optax(name, args, options):
         functools.partial(jaxsparse.sgd, momentum=0.9, accumulator_dtype="bfloat16"),
     ],
 )
-def test_the_first_moment_keeps_the_dtype_asked_for(build):
+def test_the_first_moment_keeps_the_dtype_asked_for(backend, build):
     tx, table, values = build(0.1), jnp.zeros((4, 3)), normal(0, 4, 3)
     sparse = full = table, tx.init(table)
     for _ in range(3):
@@ -285,7 +256,7 @@ def test_the_first_moment_keeps_the_dtype_asked_for(build):
     assert "bfloat16" in {x.dtype.name for x in jax.tree.leaves(sparse[1])}
 
 
-def test_a_step_can_be_differentiated():
+def test_a_step_can_be_differentiated(backend):
     def loss(rate, module, grad):
         tx, table = module.adagrad(rate), jnp.ones((4, 2))
         return (take_step(tx, table, tx.init(table), grad)[0] ** 2).sum()

@@ -1,4 +1,4 @@
-"""Inputs that are easy to misread give the right numbers, or an error that names the fix."""
+"""Checks that inputs that are easy to misread give the right numbers, or an error with the fix."""
 
 import jax
 import jax.numpy as jnp

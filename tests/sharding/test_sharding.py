@@ -1,4 +1,4 @@
-"""On four virtual devices."""
+"""Checks steps on tables and batches that are sharded over four virtual devices."""
 
 import functools
 import itertools
@@ -23,6 +23,7 @@ from tests.helpers import (
     normal,
     take_step,
 )
+from tests.rules import RULES
 
 pytestmark = pytest.mark.four_devices
 KINDS = {
@@ -37,28 +38,23 @@ LAYOUTS = {
     "replicated": P(),
 }
 OPTIMIZERS = {
-    "adam": optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adamw(0.05)),
-    "per_row": jaxsparse.adam(0.05, per_row_count=True),
-    "adagrad": jaxsparse.adagrad(0.1),
-    "sgd": jaxsparse.sgd(0.05),
-    "momentum": jaxsparse.sgd(0.05, 0.9),
-    "rowwise": jaxsparse.rowwise_adagrad(0.1),
-    "partial": jaxsparse.partial_rowwise_adam(0.05, weight_decay=0.1),
-    "ftrl": jaxsparse.ftrl(0.1, l1=0.01),
+    **{name: rule.tx for name, rule in RULES.items()},
+    "clipped": optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adamw(0.05)),
     "lifted": jaxsparse.chain(
         optax.clip_by_global_norm(1.0), optax.adabelief(0.01), optax.add_decayed_weights(0.01)
     ),
     "exact": jaxsparse.exact_adamw(0.05, weight_decay=0.1),
 }
-# The number of kernel calls in a step, and those among them that do more than sum or add.
+# For each optimizer that is tested here: the number of kernel calls in a step, and the rules among
+# them that do more than sum or add. Variants that share another rule's layout of state are left out.
 CALLS = {
-    "adam": (2, ["adam"]),
-    "per_row": (1, ["per_row_adam"]),
+    "clipped": (2, ["adam"]),
+    "per_row_adam": (1, ["per_row_adam"]),
     "adagrad": (1, ["adagrad"]),
     "sgd": (1, []),
     "momentum": (1, ["momentum"]),
-    "rowwise": (1, ["rowwise_adagrad"]),
-    "partial": (1, ["partial_rowwise_adam"]),
+    "rowwise_adagrad": (1, ["rowwise_adagrad"]),
+    "partial_rowwise_adam": (1, ["partial_rowwise_adam"]),
     "ftrl": (1, ["ftrl"]),
     "lifted": (4, []),
     "exact": (7, ["catch_up", "catch_up", "exact_adamw"]),
@@ -66,34 +62,64 @@ CALLS = {
 # XLA runs a rule that needs whole rows of state whose columns are split. `scale` is never split.
 CALLS_ON_SPLIT_ROWS = {
     **CALLS,
-    "rowwise": (2, ["rowwise_adagrad"]),
-    "partial": (4, []),
+    "rowwise_adagrad": (2, ["rowwise_adagrad"]),
+    "partial_rowwise_adam": (4, []),
     "exact": (13, ["catch_up"]),
 }
 PURE = "auto", "explicit"
 CASES = [
-    *itertools.product(PURE, LAYOUTS, (P(), P(("x", "y"))), ["adam"]),
-    *itertools.product(PURE, ["rows"], [P("x")], [name for name in OPTIMIZERS if name != "adam"]),
-    *itertools.product(PURE, ["both"], [P("x")], ["rowwise", "partial", "lifted", "exact"]),
-    ("mixed", "both", P("x"), "adam"),
+    *itertools.product(PURE, LAYOUTS, (P(), P(("x", "y"))), ["clipped"]),
+    *itertools.product(PURE, ["rows"], [P("x")], [name for name in CALLS if name != "clipped"]),
+    *itertools.product(
+        PURE, ["both"], [P("x")], ["rowwise_adagrad", "partial_rowwise_adam", "lifted", "exact"]
+    ),
+    ("mixed", "both", P("x"), "clipped"),
 ]
 # Sharding wraps either back end alike, so XLA repeats each layout once, and each kind of rule.
 XLA_CASES = [
-    ("auto", "rows", P(("x", "y")), "adam"),
-    ("explicit", "columns", P(), "adam"),
-    ("explicit", "replicated", P(("x", "y")), "adam"),
-    ("mixed", "both", P("x"), "adam"),
-    ("explicit", "rows", P("x"), "partial"),
-    ("auto", "both", P("x"), "partial"),
+    ("auto", "rows", P(("x", "y")), "clipped"),
+    ("explicit", "columns", P(), "clipped"),
+    ("explicit", "replicated", P(("x", "y")), "clipped"),
+    ("mixed", "both", P("x"), "clipped"),
+    ("explicit", "rows", P("x"), "partial_rowwise_adam"),
+    ("auto", "both", P("x"), "partial_rowwise_adam"),
     ("auto", "rows", P("x"), "exact"),
     ("explicit", "both", P("x"), "exact"),
 ]
-each_case = pytest.mark.parametrize(
-    ("backend", "kind", "layout", "batch", "name"),
-    [*(("native", *case) for case in CASES), *(("xla", *case) for case in XLA_CASES)],
-    ids=str,
-    indirect=["backend"],
-)
+# Every case above is compiled, to check its memory. These are also trained, and between them they
+# have every optimizer, layout and kind of mesh, and every rule that needs whole rows on split ones.
+TRAINED_CASES = [
+    ("auto", "rows", P(("x", "y")), "clipped"),
+    ("explicit", "columns", P(("x", "y")), "clipped"),
+    ("auto", "replicated", P(("x", "y")), "clipped"),
+    ("mixed", "both", P("x"), "clipped"),
+    ("explicit", "rows", P("x"), "per_row_adam"),
+    ("auto", "rows", P("x"), "adagrad"),
+    ("explicit", "rows", P("x"), "sgd"),
+    ("auto", "rows", P("x"), "momentum"),
+    ("explicit", "rows", P("x"), "ftrl"),
+    ("auto", "both", P("x"), "rowwise_adagrad"),
+    ("explicit", "both", P("x"), "partial_rowwise_adam"),
+    ("explicit", "rows", P("x"), "lifted"),
+    ("auto", "both", P("x"), "lifted"),
+    ("explicit", "rows", P("x"), "exact"),
+    ("auto", "both", P("x"), "exact"),
+]
+TRAINED_XLA_CASES = [
+    ("auto", "columns", P(), "clipped"),
+    ("explicit", "rows", P(), "partial_rowwise_adam"),
+    ("explicit", "both", P("x"), "exact"),
+]
+
+
+def cases(on_kernels, on_xla):
+    """Runs a test on each (kind of mesh, table's layout, batch's layout, optimizer) of both lists."""
+    return pytest.mark.parametrize(
+        ("backend", "kind", "layout", "batch", "name"),
+        [*(("native", *case) for case in on_kernels), *(("xla", *case) for case in on_xla)],
+        ids=str,
+        indirect=["backend"],
+    )
 
 
 def loss(params, ids, targets):
@@ -150,7 +176,7 @@ def assert_replicas_agree(tree):
             assert_same_bits(shard.data, parts.setdefault(str(shard.index), shard.data))
 
 
-@each_case
+@cases(TRAINED_CASES, TRAINED_XLA_CASES)
 def test_fifty_steps_give_the_single_device_result(backend, kind, layout, batch, name):
     places = shardings(kind, layout, batch)
     put = [functools.partial(jax.device_put, device=place) for place in places]
@@ -165,7 +191,7 @@ ROWS, IDS = 100_000_000, 1024
 
 
 def abstract_operands(kind, layout, batch, name):
-    """The compiled `init`, then the step's parameters and state, and its batch."""
+    """Returns the compiled `init`, then the step's parameters and state, and its batch."""
     places, batch = shardings(kind, layout, batch)
     shapes = {"table": (ROWS, 64), "scale": (64,)}
     params = {k: jax.ShapeDtypeStruct(shapes[k], jnp.float32, sharding=places[k]) for k in shapes}
@@ -187,7 +213,7 @@ def exchanged_shapes(compiled):
     return [[int(size) for size in shape.split(",") if size] for shape in shapes]
 
 
-@each_case
+@cases(CASES, XLA_CASES)
 def test_each_device_holds_its_share_and_nothing_grows_with_the_table(
     backend, kind, layout, batch, name
 ):
@@ -204,7 +230,7 @@ def test_each_device_holds_its_share_and_nothing_grows_with_the_table(
     assert init.memory_analysis().temp_size_in_bytes < 0.05 * TABLE_BYTES
     exchanged = exchanged_shapes(step)
     assert bool(exchanged) == (layout != "replicated" or batch != P())
-    # `lift` adds one slot, which stands for every absent row.
+    # `lift` adds one row, which stands for every absent row.
     assert all(size <= IDS + 1 for shape in exchanged for size in shape)
     calls = kernel_calls(step)
     rules = sorted(rule for call in calls for rule in call if rule != "identity")
@@ -252,7 +278,7 @@ def test_eager_calls_stacked_tables_and_stochastic_rounding(backend, kind):
     indirect=["backend"],
 )
 def test_data_parallelism_inside_shard_map(backend, style):
-    mesh, tx = jax.make_mesh((2, 2), ("x", "y")), OPTIMIZERS["adam"]
+    mesh, tx = jax.make_mesh((2, 2), ("x", "y")), OPTIMIZERS["clipped"]
     axes = ("x", "y")
 
     def local(params, state, *batch):
@@ -261,8 +287,8 @@ def test_data_parallelism_inside_shard_map(backend, style):
         elif style == "local_loss":
             grads = jaxsparse.grad(lambda p: loss(p, *batch) / 4)(params)
         else:
-            own = jax.lax.pcast(params, axes, to="varying") if style == "pmean" else params
-            grads = jaxsparse.pmean(jaxsparse.grad(loss)(own, *batch), axes)
+            copy = jax.lax.pcast(params, axes, to="varying") if style == "pmean" else params
+            grads = jaxsparse.pmean(jaxsparse.grad(loss)(copy, *batch), axes)
         assert jaxsparse.is_sparse(grads["table"])
         return take_step(tx, params, state, grads)
 
@@ -270,7 +296,7 @@ def test_data_parallelism_inside_shard_map(backend, style):
     step = jax.jit(jax.shard_map(local, mesh=mesh, check_vma=style != "unchecked", **specs))
     params = {"table": jnp.asarray(normal(0, 64, 8)), "scale": jnp.ones(8)}
     actual = jax.device_put((params, tx.init(params)), NamedSharding(mesh, P()))
-    expected, single = jax.tree.map(jnp.array, (params, tx.init(params))), make_step("adam")
+    expected, single = jax.tree.map(jnp.array, (params, tx.init(params))), make_step("clipped")
     for i in range(50):
         batch = np.random.default_rng(i).integers(-1, 64, (8, 3)), normal(i, 8, 8)
         actual = jax.block_until_ready(
@@ -290,7 +316,7 @@ def test_a_lookup_inside_a_shard_map_inside_the_loss_is_dense_and_says_so():
         assert jax.jit(jaxsparse.grad(lambda t: lookup(t).sum()))(jnp.ones((16, 2))).sum() == 16
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", CALLS)
 def test_the_sharded_step_lowers_for_cuda_with_sorted_unique_scatters(name):
     _, operands, _ = abstract_operands("explicit", "rows", P(), name)
     batch = jnp.zeros((256, 4), int), jnp.zeros((256, 64))

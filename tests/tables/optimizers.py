@@ -7,7 +7,7 @@ import optax
 import jaxsparse
 from jaxsparse import SparseRows
 from tests.helpers import normal
-from tests.optim.test_contract import OPTIMIZERS as RULES
+from tests.rules import RULES
 
 
 def pull_to_start():

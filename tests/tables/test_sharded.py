@@ -19,7 +19,7 @@ from tests.helpers import (
     normal,
     zipf_batches,
 )
-from tests.test_sharding import KINDS, LAYOUTS, OPTIMIZERS
+from tests.sharding.test_sharding import KINDS, LAYOUTS, OPTIMIZERS
 
 pytestmark = pytest.mark.four_devices
 
@@ -39,8 +39,8 @@ def streaming_step(tx):
     [
         ("native", "auto", "rows", "exact", False),
         ("native", "explicit", "both", "exact", True),
-        ("xla", "explicit", "rows", "rowwise", False),
-        ("native", "mixed", "both", "per_row", True),
+        ("xla", "explicit", "rows", "rowwise_adagrad", False),
+        ("native", "mixed", "both", "per_row_adam", True),
     ],
     indirect=["backend"],
 )
