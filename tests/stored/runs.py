@@ -1,4 +1,4 @@
-"""The training runs that the stored files interrupt. They use public names only.
+"""Defines the training runs that the stored files interrupt, using public names only.
 
 Every archive holds numbers from these runs, so add to them and change none.
 """
@@ -49,7 +49,7 @@ TRANSFORMATIONS = {
 
 
 def numbers(seed, *shape):
-    """Not from a random generator, whose stream may change with NumPy's version."""
+    """Returns varied numbers without a random generator, whose stream may change with NumPy."""
     return np.sin(seed + 1.7 * np.arange(np.prod(shape))).reshape(shape).astype(np.float32)
 
 
@@ -62,26 +62,36 @@ def gradient(ids):
     return jaxsparse.SparseRows(ids, numbers(sum(ids), *np.shape(ids), SHAPE[1]), SHAPE)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _step(tx, params, state, grad):
-    updates, state = tx.update(
-        {"table": grad, "plain": grad, "bias": params["bias"]}, state, params
-    )
-    return jaxsparse.apply_updates(params, updates), state
+@functools.cache
+def _jit(function, backend):
+    """Returns one jitted function for each back end, since a trace keeps the back end that it saw."""
+    return jax.jit(lambda *args: function(*args))
+
+
+@functools.cache
+def _step_function(name):
+    tx = TRANSFORMATIONS[name]()
+
+    def step(params, state, grad):
+        grads = {"table": grad, "plain": grad, "bias": params["bias"]}
+        updates, state = tx.update(grads, state, params)
+        return jaxsparse.apply_updates(params, updates), state
+
+    return step
 
 
 def train(name, params, state, batches):
-    tx = TRANSFORMATIONS[name]()
+    step = _jit(_step_function(name), jaxsparse.cpu_backend())
     for ids in batches:
-        params, state = _step(tx, params, state, gradient(ids))
+        params, state = step(params, state, gradient(ids))
     return params, state
 
 
 def finish(name, params, state):
-    """The parameters at the end of the run, as one vector."""
+    """Returns the parameters at the end of the run, as one vector."""
     params, state = train(name, params, state, AFTER)
     if name.endswith("exact_adamw"):
-        params, state = jax.jit(lambda *args: jaxsparse.catch_up(*args))(params, state)
+        params, state = _jit(jaxsparse.catch_up, jaxsparse.cpu_backend())(params, state)
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
 
 
@@ -92,26 +102,25 @@ ID_MAPS = {
 
 
 def raw_ids(step):
-    """Strings and integers, from a window that slides, so that some return and some are evicted."""
+    """Returns strings and integers from a sliding window, so some recur and some are evicted."""
     window = range(10 * step, 10 * step + 25)
     return [*(f"né {i}" for i in window), *(i << 40 for i in window[::2]), -step]
 
 
 def assign(id_map, steps):
-    """The map after those steps, and the rows and the fresh rows of each."""
-    results = []
+    """Returns the map after `steps`, and the rows and the fresh rows that each step was given."""
+    results, assign_keys = [], _jit(jaxsparse.IdMap.assign, jaxsparse.cpu_backend())
     for step in steps:
-        *given, id_map = _assign(id_map, jaxsparse.encode_ids(raw_ids(step)))
+        *given, id_map = assign_keys(id_map, jaxsparse.encode_ids(raw_ids(step)))
         results.append(given)
     return id_map, np.array(results)
 
 
-_assign = jax.jit(lambda id_map, keys: id_map.assign(keys))
 STEPS_BEFORE, STEPS_AFTER = range(7), [7, 5, 0, 8, 0]
 
 
 def sparse_values():
-    """Both have a repeated index and padding. The second has two sparse dimensions."""
+    """Returns values with one and two sparse dimensions, each with a repeated index and padding."""
     return {
         "rows": jaxsparse.SparseRows([4, 1, 4, -1], numbers(3, 4, 3), SHAPE),
         "entries": jaxsparse.SparseRows([[4, 2], [1, 0], [4, 2], [-1, 0]], numbers(4, 4), SHAPE),

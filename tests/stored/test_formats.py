@@ -1,4 +1,4 @@
-"""The layout of saved state. A change here needs a migration, and a test of it."""
+"""Pins the layout of saved state. A change here needs a migration, and a test of it."""
 
 import jax
 import jax.numpy as jnp

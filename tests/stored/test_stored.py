@@ -1,4 +1,4 @@
-"""Files that releases wrote still open, and train on to the numbers that those releases reached."""
+"""Checks that the files of each release open, and train on to the numbers that it reached."""
 
 import importlib
 import importlib.util

@@ -1,4 +1,4 @@
-"""The bridge's counterpart of runs.py. Add to these runs and change none."""
+"""Defines the bridge's counterpart of runs.py. Add to these runs and change none."""
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ def train(model, optimizer, batches):
 
 
 def finish(model, optimizer):
-    """The parameters at the end of the run, as one vector."""
+    """Returns the parameters at the end of the run, as one vector."""
     if isinstance(optimizer, jaxsparse_torch.ExactAdamW):
         optimizer.attach(model)
     train(model, optimizer, AFTER)
