@@ -11,13 +11,22 @@ PIP = $(VENV)/bin/python -m pip install --quiet
 KERNELS := $(shell find jaxsparse -name "*.cc" -o -name "*.h")
 # With an NVIDIA GPU, the tests and the benchmark get a JAX that can use it.
 CUDA = $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
+# $(call extras,flax equinox) lists what those extras of pyproject.toml require. Asking pip for
+# ".[flax]" would install the same packages, but would also compile the kernels again.
+extras = $(shell $(VENV)/bin/python -c 'import shlex, sys, tomllib; \
+  extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
+  print(shlex.join(package for name in sys.argv[1:] for package in extras[name]))' $(1))
 
 PYTEST = $(VENV)/bin/python $(RUNNER) -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 SHARDED = $(shell grep -rl --include="test_*.py" mark.four_devices tests)
+# The tests that a new release of JAX is likely to break, which need no torch.
+INTERNALS = tests/autodiff tests/backend tests/check tests/rows tests/sharding tests/stored \
+  tests/docs/test_error_page.py tests/optim/test_lift.py tests/optim/test_wrong_numbers.py
+FOUR_DEVICES = JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu
 # pytest exits with 5 if ARGS selects none of a command's tests.
 OR_NO_TESTS = $(if $(ARGS),|| [ $$? = 5 ])
 
-.PHONY: demo recommender streaming test test-frameworks docs coverage bench lint gpu-compile gpu-check gpu-check-packages
+.PHONY: demo recommender streaming test test-internals test-frameworks docs coverage bench lint gpu-compile gpu-check gpu-check-packages
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python examples/text_classifier.py $(ARGS)
@@ -31,7 +40,11 @@ streaming: $(VENV)/.orbax
 # JAX can be given virtual devices only before it starts, so sharding has a command of its own.
 test: $(VENV)/.test
 	$(PYTEST) -m "not four_devices" $(ARGS) $(OR_NO_TESTS)
-	JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu $(PYTEST) -m four_devices $(or $(ARGS),$(SHARDED)) $(OR_NO_TESTS)
+	$(FOUR_DEVICES) $(PYTEST) -m four_devices $(or $(ARGS),$(SHARDED)) $(OR_NO_TESTS)
+
+test-internals: $(VENV)/.test
+	$(PYTEST) -m "not four_devices" $(INTERNALS) $(ARGS) $(OR_NO_TESTS)
+	$(FOUR_DEVICES) $(PYTEST) -m four_devices $(SHARDED) $(ARGS) $(OR_NO_TESTS)
 
 test-frameworks: $(VENV)/.frameworks
 	$(PYTEST) tests/frameworks $(ARGS)
@@ -82,16 +95,16 @@ $(VENV)/.package: pyproject.toml CMakeLists.txt $(KERNELS) | $(VENV)/bin/python
 	$(PIP) --editable ".[examples]" $(PACKAGES)
 	@touch $@
 
-$(VENV)/.test: requirements-dev.txt | $(VENV)/.package
-	$(PIP) --requirement requirements-dev.txt torch==2.13.0 $(CUDA) $(PACKAGES)
+$(VENV)/.test: requirements-dev.txt pyproject.toml | $(VENV)/.package
+	$(PIP) --requirement $< $(call extras,flax equinox) torch==2.13.0 $(CUDA) $(PACKAGES)
 	@touch $@
 
 $(VENV)/.frameworks: requirements-frameworks.txt | $(VENV)/.test
-	$(PIP) --requirement $< torch==2.13.0 $(PACKAGES)
+	$(PIP) --requirement $< $(call extras,flax keras) torch==2.13.0 $(PACKAGES)
 	@touch $@
 
-$(VENV)/.flax: | $(VENV)/.package
-	$(PIP) flax $(PACKAGES)
+$(VENV)/.flax: pyproject.toml | $(VENV)/.package
+	$(PIP) $(call extras,flax) $(PACKAGES)
 	@touch $@
 
 $(VENV)/.orbax: | $(VENV)/.package

@@ -1,3 +1,5 @@
+"""Sets JAX up to compile quickly, and defines the fixtures that choose a back end."""
+
 import functools
 import gc
 import os
@@ -51,6 +53,7 @@ def pytest_runtest_setup(item):
 
 
 def use_backend(name, monkeypatch):
+    """Chooses the back end for programs that are traced during the rest of this test."""
     if name == "native" and not os.environ.get("CI"):  # CI insists on the kernels.
         monkeypatch.setenv("JAXSPARSE_CPU_BACKEND", "native")
         try:
@@ -70,20 +73,20 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(params=["native", "xla", "xla_gpu"])
 def every_backend(request, monkeypatch):
-    """Also the form that GPUs run, on whatever device there is."""
+    """Runs a test on both back ends and on the form for GPUs, on whatever device there is."""
     return use_backend(request.param, monkeypatch)
 
 
 @pytest.fixture
 def native(monkeypatch):
-    """For tests of the kernels themselves, which run on the CPU even where there is a GPU."""
+    """Runs a test on the kernels, and so on the CPU even where there is a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield use_backend("native", monkeypatch)
 
 
 @pytest.fixture
 def default_emitters(monkeypatch):
-    """`compile_as_users_do`, for code under test that calls `lowered.compile()` itself."""
+    """Makes `lowered.compile()` act as `compile_as_users_do`, for code under test that calls it."""
     compile_ = functools.partialmethod(
         jax.stages.Lowered.compile, compiler_options=DEFAULT_EMITTERS
     )
@@ -92,7 +95,7 @@ def default_emitters(monkeypatch):
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_programs():
-    """Every compiled program holds memory mappings, of which a process may have only so many."""
+    """Drops compiled programs, since each holds memory mappings and a process may have only so many."""
     yield
     if len(jax.extend.backend.get_backend().live_executables()) > 1000:
         jax.clear_caches()

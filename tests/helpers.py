@@ -1,4 +1,4 @@
-"""Oracles and generators, which share no code with the package."""
+"""Defines the tests' oracles and generators, which share no code with the package."""
 
 import functools
 import os
@@ -9,7 +9,6 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from hypothesis import strategies as st
 
 import jaxsparse
@@ -23,23 +22,12 @@ TABLE_BYTES = 1_000_000 * 64 * 4
 DEFAULT_EMITTERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
 
 
-def import_nnx():
-    """nnx imports JAX's private names, so its latest release may not load on the newest JAX."""
-    try:
-        from flax import nnx
-    except ImportError as error:
-        if "jax._src" not in str(error):
-            raise
-        pytest.skip(f"flax.nnx does not support JAX {jax.__version__}")
-    return nnx
-
-
 def normal(seed, *shape, dtype=np.float32):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
 def scatter(indices, values, shape):
-    """The dense float64 sum of the entries, and a mask of what they touch."""
+    """Returns the dense float64 sum of the entries, and a mask of what they touch."""
     dense, touched = np.zeros(shape), np.zeros(shape, bool)
     for index, value in zip(np.asarray(indices), np.asarray(values, np.float64), strict=True):
         index = tuple(np.atleast_1d(index))
@@ -50,7 +38,7 @@ def scatter(indices, values, shape):
 
 
 def random_entries(rng, shape, nnz, k=1):
-    """Entries with duplicates, and with padding whose values are NaN."""
+    """Returns entries with duplicates, and with padding whose values are NaN."""
     indices = np.stack([rng.integers(0, size, nnz) for size in shape[:k]], axis=1)
     indices[nnz // 2 :] = np.where(
         rng.random((nnz - nnz // 2, 1)) < 0.5, indices[:1], indices[nnz // 2 :]
@@ -63,7 +51,7 @@ def random_entries(rng, shape, nnz, k=1):
 
 @st.composite
 def problems(draw):
-    """A table's shape, its number of sparse dimensions, an entry count and a seed."""
+    """Draws a table's shape, its number of sparse dimensions, an entry count and a seed."""
     rows = draw(st.sampled_from([1, 7, 300]))
     rest = draw(st.one_of(st.tuples(st.integers(1, 513)), st.sampled_from([(), (3, 5)])))
     k = draw(st.sampled_from([1, 1, 2])) if rest else 1
@@ -80,10 +68,10 @@ def dense(tree):
 def assert_close(actual, expected, rtol=2e-5, atol=2e-6):
     actual, expected = jax.tree.leaves(dense(actual)), jax.tree.leaves(dense(expected))
     for a, e in zip(actual, expected, strict=True):
-        wide = np.complex128 if np.iscomplexobj(a) else np.float64
+        dtype = np.complex128 if np.iscomplexobj(a) else np.float64
         assert np.shape(a) == np.shape(e)
         np.testing.assert_allclose(
-            np.asarray(a, wide), np.asarray(e, wide), rtol, atol, equal_nan=False
+            np.asarray(a, dtype), np.asarray(e, dtype), rtol, atol, equal_nan=False
         )
 
 
@@ -100,6 +88,8 @@ def take_step(tx, params, state, grads):
 
 
 def training_step(loss, tx, has_aux=False):
+    """Returns a jitted step that donates its parameters and state, and gives them and the loss."""
+
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, *batch):
         value, grads = jaxsparse.value_and_grad(loss, has_aux=has_aux)(params, *batch)
@@ -109,17 +99,18 @@ def training_step(loss, tx, has_aux=False):
 
 
 def compile_as_users_do(lowered):
-    """Every check of a program's memory or copies must compile it with this."""
+    """Compiles with XLA's default emitters, as every check of memory or copies must."""
     return lowered.compile(compiler_options=DEFAULT_EMITTERS)
 
 
 def extra_bytes(compiled):
-    """The bytes that a compiled program needs beyond its donated operands."""
+    """Returns the bytes that a compiled program needs beyond its donated operands."""
     memory = compiled.memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def temporaries(step, tx, params, *batch):
+    """Returns the `extra_bytes` of a step from `training_step`, without running it."""
     lowered = step.lower(params, jax.eval_shape(tx.init, params), *batch)
     return extra_bytes(compile_as_users_do(lowered))
 
@@ -130,13 +121,13 @@ def zipf_batches(steps, size, rows):
 
 
 def longest_gap(batches):
-    """The most steps between two touches of one row."""
+    """Returns the most steps between two touches of one row."""
     touches = (np.flatnonzero((batches == row).any(1)) for row in np.unique(batches))
     return max(np.diff(steps).max(initial=0) for steps in touches)
 
 
 def run_python(*args, **environment):
-    """The output of a Python process, which must succeed."""
+    """Returns the output of a Python process, which must succeed."""
     result = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=ROOT,

@@ -4,7 +4,6 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
 import jaxsparse
@@ -16,6 +15,8 @@ def _linen(dtype):
 
 def _nnx(dtype):
     def lookup(t, ids):
+        from flax import nnx  # Only here, as the other lookups also run where nnx cannot load.
+
         return nnx.Embed(*t.shape, dtype=dtype, embedding_init=lambda *_: t, rngs=nnx.Rngs(0))(ids)
 
     return lookup

@@ -33,7 +33,7 @@ def test_each_wrapper_gives_it_alone_and_under_vmap(wrapper):
 
 @settings(max_examples=25)
 @given(
-    # nnx may skip, which would take every other program with it. It looks rows up as linen does.
+    # This test also runs on the newest JAX, where nnx may not load. nnx looks rows up as linen does.
     st.sampled_from([name for name in [*LOOKUPS, *RESHAPED] if "nnx" not in name]),
     st.lists(st.sampled_from(list(WRAPPERS)), min_size=1, max_size=3),
 )

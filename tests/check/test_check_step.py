@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import jaxsparse
@@ -301,6 +300,8 @@ def test_a_stack_of_tables_owns_its_row_wise_state():
 
 
 def test_a_step_made_by_nnx_jit_is_checked():
+    from flax import nnx  # Only here, as the other tests also run where nnx cannot load.
+
     model = nnx.Embed(2000, 4, rngs=nnx.Rngs(0))
 
     @nnx.jit

@@ -1,4 +1,5 @@
-import importlib.util
+"""Runs the programs in the README and the manual, and follows their links."""
+
 import re
 
 import pytest
@@ -17,8 +18,6 @@ def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for block in blocks(page):
-        if "import torch" in block and importlib.util.find_spec("torch") is None:
-            pytest.skip("the rest of the page needs torch")
         exec(compile(block, page.name, "exec"), names)
 
 

@@ -1,4 +1,4 @@
-"""The messages that docs/errors.md quotes are the ones that a user sees."""
+"""Checks that the messages that docs/errors.md quotes are the ones that a user sees."""
 
 import pathlib
 import re

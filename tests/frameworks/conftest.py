@@ -7,7 +7,6 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_itemcollected(item):
-    if (
-        "frameworks" in item.path.parts
-    ):  # Advice about workers and devices, and each other's internals.
+    # These warnings are advice about workers and devices, and about each other's internals.
+    if "frameworks" in item.path.parts:
         item.add_marker(pytest.mark.filterwarnings(r"ignore:::(lightning|torch\.utils\.data)"))

@@ -1,4 +1,4 @@
-"""Against equinox's own training with Adagrad, whose lazy and dense steps agree."""
+"""Compares with equinox's own training with Adagrad, whose lazy and dense steps agree."""
 
 import equinox as eqx
 import jax

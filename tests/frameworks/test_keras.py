@@ -1,4 +1,4 @@
-"""Against Keras's own training with Adagrad, whose lazy and dense steps agree."""
+"""Compares with Keras's own training with Adagrad, whose lazy and dense steps agree."""
 
 import jax
 import keras

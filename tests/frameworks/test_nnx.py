@@ -1,4 +1,4 @@
-"""Against nnx's own training with Adagrad, whose lazy and dense steps agree."""
+"""Compares with nnx's own training with Adagrad, whose lazy and dense steps agree."""
 
 import jax
 import jax.numpy as jnp

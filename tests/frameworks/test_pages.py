@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxsparse
-from tests.helpers import ROOT
 from tests.docs.test_docs import blocks
+from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/frameworks/*.md")), ids=lambda x: x.name)

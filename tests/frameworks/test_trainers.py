@@ -1,4 +1,4 @@
-"""Lightning and the Hugging Face Trainer, against a dense model under torch's Adagrad."""
+"""Compares Lightning and the Hugging Face Trainer with a dense model under torch's Adagrad."""
 
 import lightning
 import pytest

@@ -1,4 +1,4 @@
-"""flax, equinox, orbax and BCOO, against the same model under dense optax."""
+"""Compares training with flax, equinox, orbax and BCOO with the same model under dense optax."""
 
 import functools
 
@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 from flax.training.train_state import TrainState
 from jax.experimental.sparse import BCOO
 
@@ -18,7 +19,6 @@ from tests.helpers import (
     assert_close,
     assert_same_bits,
     compile_as_users_do,
-    import_nnx,
     normal,
     take_step,
 )
@@ -49,8 +49,6 @@ def test_flax_train_state():
 
 
 def test_nnx_optimizer_keeps_batch_norm_and_dropout_state():
-    nnx = import_nnx()
-
     class Model(nnx.Module):
         def __init__(self, rngs):
             self.embed, self.norm = nnx.Embed(20, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
@@ -178,7 +176,7 @@ def test_a_bcoo_parameter_trains_its_stored_values(tx, apply):
 
 
 def test_a_huge_bcoo_weight_in_a_flax_module_costs_its_stored_values():
-    nnx, size = import_nnx(), 1_000_000
+    size = 1_000_000
 
     class Layer(nnx.Module):
         def __init__(self):
