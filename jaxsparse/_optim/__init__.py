@@ -1,4 +1,10 @@
-"""Optimizers: one file a rule, and transform.py, which applies a rule to any gradient."""
+"""Collects the optimizers and the other gradient transformations.
+
+Each optimizer has a module that states its *rule*: the arithmetic of one step, written for dense
+arrays. core/transform.py turns a rule into a transformation, which applies the rule to the whole of
+a dense gradient, and to only the *touched* rows of a sparse one, meaning the rows that the gradient
+lists. An optimizer that leaves all other rows and their state alone is called *lazy*.
+"""
 
 from .adagrad import adagrad, scale_by_rss
 from .adam import adam, adamw, scale_by_adam

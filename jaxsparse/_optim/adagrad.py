@@ -1,4 +1,4 @@
-"""Adagrad."""
+"""Implements Adagrad, with ε inside the square root as in optax, or outside it as in torch."""
 
 import jax.numpy as jnp
 import optax
@@ -30,7 +30,16 @@ ADAGRAD_EPS_OUTSIDE = Rule(_adagrad_eps_outside, _SLOTS, {"eps": 1}, kernel="ada
 def scale_by_rss(
     initial_accumulator_value: ArrayLike = 0.1, eps: ArrayLike = 1e-7, *, eps_in_sqrt: bool = True
 ) -> SparseTransformation:
-    """The direction of `adagrad`, without the learning rate, for use in a chain.
+    """Scales gradients by the root of their summed squares: `adagrad` without the learning rate.
+
+    Args:
+        initial_accumulator_value: The initial sum of squares.
+        eps: Keeps the divisor away from zero.
+        eps_in_sqrt: Whether `eps` is added under the root, as in optax, or to the root, as in
+            torch.
+
+    Returns:
+        A transformation for use in a chain, with the state of `optax.scale_by_rss`.
 
     >>> tx = jaxsparse.scale_by_rss(0.0)
     >>> grad = jaxsparse.SparseRows([1], [4.0], (2,))
@@ -47,21 +56,26 @@ def adagrad(
     *,
     eps_in_sqrt: bool = True,
 ) -> SparseTransformation:
-    """Adagrad on touched rows.
+    """Builds Adagrad, which steps only the touched rows of a sparse gradient.
 
         a += g²        update = −η · g / √(a + eps)
 
-    Repeated rows are summed first. A zero gradient moves nothing in Adagrad, so the result is that
-    of `optax.adagrad`. So is the state, which is float32 for half-precision parameters.
+    Repeated rows are summed first. A zero gradient changes nothing in Adagrad, so the result equals
+    that of `optax.adagrad` on dense gradients.
 
     Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
     Optimization", JMLR 2011.
 
     Args:
         learning_rate: η, a number or a schedule.
-        initial_accumulator_value: Where a starts.
-        eps: Keeps the divisor from zero.
-        eps_in_sqrt: `False` gives torch's form, g / (√a + eps).
+        initial_accumulator_value: The initial value of a.
+        eps: Keeps the divisor away from zero.
+        eps_in_sqrt: Whether `eps` is added under the root. `False` gives torch's form, g / (√a +
+            eps).
+
+    Returns:
+        A transformation with the state of `optax.adagrad`, in float32 for half-precision
+        parameters.
 
     >>> tx, table = jaxsparse.adagrad(0.5, 0.0), jnp.zeros(2)
     >>> updates, _ = tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table))

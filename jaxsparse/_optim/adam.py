@@ -1,4 +1,4 @@
-"""Adam and AdamW."""
+"""Implements lazy Adam and AdamW, and their variants."""
 
 import functools
 from typing import Any, NamedTuple
@@ -36,15 +36,18 @@ def _adam(
 def _per_row_adam(
     grad: Array, mu: Array, nu: Array, count: Array, **hyper: Any
 ) -> tuple[Array, ...]:
+    """Takes an Adam step whose bias corrections count the steps that have touched each row."""
     count = jnp.asarray(optax.safe_increment(count))
-    own = bias_corrections(hyper["b1"], hyper["b2"], count)
-    return *_adam(
-        grad, mu, nu, corrections=tuple(c.astype(grad.dtype) for c in own), **hyper
-    ), count
+    per_row = bias_corrections(hyper["b1"], hyper["b2"], count)
+    corrections = tuple(c.astype(grad.dtype) for c in per_row)
+    return *_adam(grad, mu, nu, corrections=corrections, **hyper), count
 
 
 def _amsgrad(grad: Array, mu: Array, nu: Array, peak: Array, **hyper: Any) -> tuple[Array, ...]:
-    """Reddi, Kale and Kumar (ICLR 2018), in torch's form: the maximum comes before the correction."""
+    """Takes an AMSGrad step (Reddi, Kale and Kumar, ICLR 2018).
+
+    As in torch, the maximum is taken before the bias correction.
+    """
     _, mu, nu = _adam(grad, mu, nu, **hyper)
     c1, c2, _ = hyper["corrections"]
     peak = jnp.maximum(peak, nu)
@@ -54,6 +57,16 @@ def _amsgrad(grad: Array, mu: Array, nu: Array, peak: Array, **hyper: Any) -> tu
 def bias_corrections(
     b1: EmaWeights, b2: EmaWeights, count: ArrayLike
 ) -> tuple[Array, Array, Array]:
+    """Computes Adam's bias corrections.
+
+    Args:
+        b1: The weights of the first moment.
+        b2: The weights of the second moment.
+        count: The number t of the present step, starting from 1.
+
+    Returns:
+        1 − b1^t, 1 − b2^t and 1 − b1^(t + 1). Only Nesterov's variant uses the third.
+    """
     return b1.correction(count), b2.correction(count), b1.correction(count + 1.0)
 
 
@@ -76,7 +89,7 @@ _PER_ROW_NESTEROV = Rule(
 
 
 class PerRowAdamState(NamedTuple):
-    """Adam's state, with each row's number of touches."""
+    """Holds Adam's state, and in `row_count` the number of steps that have touched each row."""
 
     count: Array  # type: ignore[assignment]
     mu: Tree
@@ -93,7 +106,18 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
 ) -> SparseTransformation:
-    """The direction of `adam`, without the learning rate, for use in a chain.
+    """Rescales gradients as lazy `adam` does, without the learning rate.
+
+    Args:
+        b1: The decay rate of the first moment.
+        b2: The decay rate of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added to the second moment, under the root.
+        mu_dtype: The dtype in which the first moment is stored.
+        nesterov: Whether to use Nesterov momentum.
+
+    Returns:
+        A transformation for use in a chain, with the state of `optax.scale_by_adam`.
 
     >>> tx = jaxsparse.scale_by_adam()
     >>> grad = jaxsparse.SparseRows([1], [4.0], (2,))
@@ -114,27 +138,31 @@ def adam(
     nesterov: bool = False,
     per_row_count: bool = False,
 ) -> SparseTransformation:
-    """Lazy Adam: `optax.adam` on dense leaves, and on the touched rows of sparse ones.
+    """Builds lazy Adam, which is `optax.adam` on dense gradients and on the touched rows of sparse ones.
 
         m = b1·m + (1 − b1)·g        v = b2·v + (1 − b2)·g²
         update = −η · (m / (1 − b1^t)) / (√(v / (1 − b2^t) + eps_root) + eps)
 
-    Repeated rows are summed first. Untouched rows and their moments keep every bit, where optax
-    would go on moving them. The state is optax's, in float32 for half-precision parameters.
+    Repeated rows are summed first. Untouched rows and their moments do not change, whereas optax
+    would go on moving them.
 
     Kingma and Ba, "Adam: A Method for Stochastic Optimization", ICLR 2015. For `nesterov`, Dozat,
     "Incorporating Nesterov Momentum into Adam", ICLR workshop 2016.
 
     Args:
         learning_rate: η, a number or a schedule.
-        b1: The decay of the mean.
-        b2: The decay of the mean square.
-        eps: Added to the root.
-        eps_root: Added under the root.
-        mu_dtype: The type in which m is stored.
-        nesterov: Whether to look one step ahead with m.
-        per_row_count: Whether t is each row's own number of touches, so that a row first seen late
-            moves by η and not 3.2·η. This adds an int32 a row to the state.
+        b1: The decay rate of the first moment, m.
+        b2: The decay rate of the second moment, v.
+        eps: Added to the root of v.
+        eps_root: Added to v, under the root.
+        mu_dtype: The dtype in which m is stored.
+        nesterov: Whether to use Nesterov momentum, which looks one step ahead with m.
+        per_row_count: Whether t counts only the steps that have touched the row. A row that is
+            first seen late in training then moves by η, where it would otherwise move by 3.2·η at
+            the default betas. This adds an int32 for each row to the state.
+
+    Returns:
+        A transformation with the state of `optax.adam`, in float32 for half-precision parameters.
 
     >>> tx, table = jaxsparse.adam(0.5), jnp.zeros(2)
     >>> updates, _ = tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table))
@@ -159,14 +187,28 @@ def adamw(
     nesterov: bool = False,
     per_row_count: bool = False,
 ) -> SparseTransformation:
-    """Lazy AdamW: the update of `adam`, less η·weight_decay·w, on touched rows only.
+    """Builds lazy AdamW, which subtracts η·weight_decay·w from the update of `adam`.
 
-    Loshchilov and Hutter, "Decoupled Weight Decay Regularization", ICLR 2019. The other arguments
-    are those of `adam`.
+    A row decays only in the steps that touch it. To decay every row as `optax.adamw` does, use
+    `exact_adamw`.
+
+    Loshchilov and Hutter, "Decoupled Weight Decay Regularization", ICLR 2019.
 
     Args:
+        learning_rate: η, a number or a schedule.
+        b1: The decay rate of the first moment.
+        b2: The decay rate of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added to the second moment, under the root.
+        mu_dtype: The dtype in which the first moment is stored.
         weight_decay: A number or a schedule.
-        mask: Where to decay: a tree of booleans, or a function of the parameters that gives one.
+        mask: Which parameters decay: a tree of booleans, or a function of the parameters that
+            returns one.
+        nesterov: Whether to use Nesterov momentum.
+        per_row_count: Whether the bias corrections count each row's steps separately, as in `adam`.
+
+    Returns:
+        A transformation that accepts dense and sparse gradients. Its `update` needs the parameters.
 
     >>> tx, table = jaxsparse.adamw(0.5, weight_decay=0.5), jnp.ones(2)
     >>> updates, _ = tx.update(jaxsparse.SparseRows([1], [0.0], (2,)), tx.init(table), table)

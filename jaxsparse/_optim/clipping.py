@@ -1,4 +1,4 @@
-"""The global norm, and clipping by it."""
+"""Computes the global norm of dense and sparse gradients, and clips by it."""
 
 import jax.numpy as jnp
 import optax
@@ -15,7 +15,14 @@ from .core.trees import Gradients
 
 
 def global_norm(tree: Updates) -> Array:
-    """The L2 norm of the dense equivalent of a tree, summed in at least float32.
+    """Returns the L2 norm of all the entries of a tree, as if every leaf were dense.
+
+    Args:
+        tree: A tree of dense arrays, `SparseRows` and `None`. Repeated rows are summed before they
+            are squared.
+
+    Returns:
+        A scalar, accumulated in at least float32.
 
     >>> float(jaxsparse.global_norm([jaxsparse.SparseRows([1, 1], [1.0, 2.0], (9,)), 4.0, None]))
     5.0
@@ -24,9 +31,18 @@ def global_norm(tree: Updates) -> Array:
 
 
 def clip_by_global_norm(max_norm: ArrayLike) -> SparseTransformation:
-    """Scales the whole tree down if its `global_norm` exceeds `max_norm`, as optax's does.
+    """Scales all gradients down together if their `global_norm` exceeds `max_norm`.
 
-    Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks", ICML 2013.
+    This is `optax.clip_by_global_norm` for dense and sparse gradients.
+
+    Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks", ICML
+    2013.
+
+    Args:
+        max_norm: The largest norm that passes unchanged.
+
+    Returns:
+        A transformation without state.
 
     >>> tx = jaxsparse.clip_by_global_norm(1.0)
     >>> tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(None))[0].to_dense().tolist()
@@ -37,14 +53,15 @@ def clip_by_global_norm(max_norm: ArrayLike) -> SparseTransformation:
         grads = Gradients(updates)
         total = _squared_norm(grads)
         small = (jnp.sqrt(total) < max_norm) | (total == 0)
-        norm = jnp.sqrt(jnp.where(small, 1, total))  # The root of 0 has no derivative.
+        norm = jnp.sqrt(jnp.where(small, 1, total))  # Avoids √0, whose derivative is infinite.
 
         def clip(x: Array | SparseRows) -> Array | SparseRows:
             if is_sparse(x):
                 entries = x._cheapest_entries()
                 if entries.summed:
                     return x.map(clip)  # type: ignore[arg-type]
-                # The rows are not stored anywhere yet, and need not be until the rule sums them.
+                # The summed rows have not been materialized. Scaling the entries' weights keeps it
+                # that way, and the optimizer's rule applies the factor when it sums them.
                 factor = jnp.where(small, 1, max_norm / norm)
                 return SparseRows._from_entries(entries.scaled(factor), x.shape)
             x = jnp.asarray(widened(x))  # type: ignore[arg-type]
@@ -57,6 +74,7 @@ def clip_by_global_norm(max_norm: ArrayLike) -> SparseTransformation:
 
 
 def _squared_norm(grads: Gradients) -> Array:
+    """Returns the sum of squares of all gradients. The sparse ones share one back-end call."""
     grads.check_floats()
     jobs = [
         Job(g._cheapest_entries(), output="squared_norms") for g in grads.leaves if is_sparse(g)

@@ -1,4 +1,4 @@
-"""Follow the regularised leader (FTRL-Proximal)."""
+"""Implements FTRL-Proximal ("follow the regularized leader")."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ def _ftrl(
     new_z = z + (grad - (jnp.sqrt(new_n) - jnp.sqrt(n)) * param / rate)
     curvature = (beta + jnp.sqrt(new_n)) / rate + 2 * l2
     change = (jnp.clip(new_z, -l1, l1) - new_z) / curvature - param
-    paused = rate == 0
+    paused = rate == 0  # The formulas divide by the rate, and a warm-up may start it at 0.
     return (
         jnp.where(paused | (curvature == 0), 0, change),
         jnp.where(paused, z, new_z),
@@ -37,6 +37,8 @@ _RULE = Rule(
 
 
 class FtrlState(NamedTuple):
+    """Holds the step count, and the accumulators z (`linear`) and n (`sum_of_squares`) of `ftrl`."""
+
     count: Array  # type: ignore[assignment]
     linear: Tree
     sum_of_squares: Tree
@@ -50,22 +52,28 @@ def ftrl(
     beta: ArrayLike = 0.0,
     initial_accumulator_value: ArrayLike = 0.1,
 ) -> SparseTransformation:
-    """FTRL-Proximal, whose L1 term sets weights to exactly zero.
+    """Builds FTRL-Proximal, whose L1 penalty sets weights to exactly zero.
 
         n' = n + g²        z += g − (√n' − √n)·w/η
         w' = (clip(z, ±l1) − z) / ((beta + √n')/η + 2·l2)        update = w' − w
 
-    Repeated rows are summed first, and untouched rows keep every bit. A step whose rate is 0 changes
-    no weight and no accumulator. The update is a finished one, so it must come last in a chain.
+    Repeated rows are summed first, and untouched rows and their state do not change. A step with a
+    learning rate of 0 changes no weight and no accumulator.
+
+    FTRL computes the new weights directly and returns the difference. Scaling that difference gives
+    other weights and loses the exact zeros, so `ftrl` must come last in a chain.
 
     McMahan et al., "Ad Click Prediction: a View from the Trenches", KDD 2013.
 
     Args:
         learning_rate: η, a number or a schedule.
-        l1: The L1 penalty.
-        l2: The L2 penalty.
-        beta: Damps the first steps.
-        initial_accumulator_value: Where n starts.
+        l1: The strength of the L1 penalty.
+        l2: The strength of the L2 penalty.
+        beta: Added to √n', which damps the first steps.
+        initial_accumulator_value: The initial value of n.
+
+    Returns:
+        A transformation that accepts dense and sparse gradients. Its `update` needs the parameters.
 
     >>> tx, table = jaxsparse.ftrl(0.1, l1=100.0), jnp.ones(2)
     >>> updates, _ = tx.update(jaxsparse.SparseRows([1], [1.0], (2,)), tx.init(table), table)

@@ -1,4 +1,9 @@
-"""Accumulating gradients over micro-batches."""
+"""Accumulates gradients over micro-batches, without a table-sized accumulator.
+
+A dense gradient is added to a running sum, as in optax. A sparse gradient is stored as a list of
+entries, each an id and its row of values, in a buffer with room for k micro-batches. On every k-th
+call the whole buffer becomes one sparse gradient for the inner optimizer.
+"""
 
 import math
 import operator
@@ -20,10 +25,16 @@ from .lift import lift_if_needed
 
 
 class MultiStepsState(NamedTuple):
-    """optax's first three fields, and the micro-batches so far.
+    """Holds the first three fields of `optax.MultiStepsState`, and the gradients accumulated so far.
 
-    At a table, `acc_ids` is `[k, slots]` and `acc_grads` has a row for each of those. Elsewhere
-    `acc_grads` is the sum, and `acc_ids` is an unused scalar, since orbax saves no empty array.
+    Attributes:
+        mini_step: The number of micro-batches since the last step.
+        gradient_step: The number of steps that the inner optimizer has taken.
+        inner_opt_state: The inner optimizer's state.
+        acc_ids: For a table, the ids of each micro-batch, of shape `[k, slots]` and padded with -1.
+            For any other parameter, an unused scalar, because orbax cannot save an empty array.
+        acc_grads: For a table, one row of values for each of `acc_ids`. For any other parameter,
+            the sum of its gradients.
     """
 
     mini_step: Array
@@ -33,19 +44,24 @@ class MultiStepsState(NamedTuple):
     acc_grads: Tree
 
 
-@jax.tree_util.register_static  # As a tuple, it would be rebuilt from its two functions.
+# A transformation is a NamedTuple of two functions. JAX would try to rebuild this subclass from those
+# two, which its constructor does not take, so it is registered as a pytree without leaves.
+@jax.tree_util.register_static
 class MultiSteps(SparseTransformation):
-    """`optax.MultiSteps` for a fixed k: one lazy step on the rows of k micro-batches.
+    """Accumulates k micro-batches, then takes one lazy step on all the rows that they touched.
 
-    The other k − 1 updates touch no row, and are zero for dense leaves. Time and memory follow the
-    micro-batches, not the tables. A gradient of `None` counts as zero.
+    This is `optax.MultiSteps` for a fixed k. The other k − 1 updates touch no row of a table, and
+    are zero for dense parameters. Time and memory depend on the size of the micro-batches and not
+    of the tables. A gradient of `None` counts as zero.
 
     Args:
-        opt: The transformation that takes the step. A stock one is lifted.
-        every_k_schedule: k, a number.
-        slots: A tree like the parameters, or a function of them that gives one. At a table, the most
-            ids that one micro-batch looks up, and `None` elsewhere. More are refused when traced.
-        use_grad_mean: Whether the step is on the mean of the gradients, or on their sum.
+        opt: The transformation that takes the step. A stock optax transformation is passed through
+            `lift`.
+        every_k_schedule: k, which must be a number and not a schedule.
+        slots: A tree like the parameters, or a function of the parameters that returns one. At a
+            table it has the largest number of ids that one micro-batch looks up, and elsewhere it
+            has `None`. A gradient with more ids raises an error when it is traced.
+        use_grad_mean: Whether to step on the mean of the gradients rather than their sum.
 
     >>> tx, table = jaxsparse.MultiSteps(jaxsparse.sgd(1.0), 2, slots=1), jnp.zeros(3)
     >>> state = tx.init(table)
@@ -83,15 +99,17 @@ class MultiSteps(SparseTransformation):
         return self
 
     def has_updated(self, state: MultiStepsState) -> Array:
-        """Whether the last update was a step."""
+        """Returns whether the last call of `update` stepped the inner optimizer."""
         return (state.mini_step == 0) & (state.gradient_step > 0)
 
     def gradient_transformation(self) -> optax.GradientTransformation:
-        """Itself, for code that was written for optax's."""
+        """Returns this object, for code that was written for `optax.MultiSteps`."""
         return self
 
 
 class _Accumulator(NamedTuple):
+    """Holds the arguments of `MultiSteps`, and implements its `init` and `update`."""
+
     inner: optax.GradientTransformationExtraArgs
     k: int
     slots: Tree
@@ -134,6 +152,7 @@ class _Accumulator(NamedTuple):
         shapes = list(
             map(shape_of, grads.leaves if params is None else grads.align(params, "parameter"))
         )
+        # A parameter that is `None` has no accumulator.
         present = [i for i, x in enumerate(ids) if hasattr(x, "shape")]
         for i in present:
             ids[i], values[i] = _added(grads, i, ids[i], values[i], state.mini_step)
@@ -147,13 +166,13 @@ class _Accumulator(NamedTuple):
         like = jax.eval_shape(step, state.inner_opt_state)
 
         def wait(inner: State) -> tuple[Updates, State]:
-            # Zeros in place of a SparseRows' leaves are padding.
+            # A SparseRows whose leaves are all zeros holds only padding, and so touches no row.
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like[0])
             return zeros, jax.tree.map(lambda x, new: jnp.asarray(x, new.dtype), inner, like[1])
 
         due = state.mini_step == self.k - 1
         results, inner = lax.cond(due, step, wait, state.inner_opt_state)
-        for i in present:  # A table's slots are simply written over.
+        for i in present:  # Only sums need clearing. Later micro-batches overwrite a table's ids.
             values[i] = values[i] if ids[i].ndim == 2 else jnp.where(due, 0, values[i])
         done = jnp.where(due, optax.safe_increment(state.gradient_step), state.gradient_step)
         return results, MultiStepsState(
@@ -168,16 +187,24 @@ class _Accumulator(NamedTuple):
 def without_pending(
     state: State, path: jax.tree_util.KeyPath, ids: Array, shape: tuple[int, ...], k: int
 ) -> State:
-    """Any state, without the sparse gradients that it has gathered for some rows of one table.
+    """Drops the sparse gradients that `MultiSteps` has accumulated for some rows of one table.
 
-    The table is at `path` and has `shape`. The ids count along its first k axes.
+    Args:
+        state: The state of any transformation. Every `MultiStepsState` in it is edited.
+        path: The table's path in the parameters.
+        ids: The flat ids of the rows, which count along the table's first `k` axes.
+        shape: The table's shape.
+        k: The number of leading axes that `ids` index.
+
+    Returns:
+        The state, in which the accumulated entries for those rows have become padding.
     """
 
-    def kept(own: jax.tree_util.KeyPath, slots: Array) -> Array:
-        if own != path or not slots.ndim or not ids.size:
-            return slots
-        rows = slots // math.prod(shape[k : _sparse_ndim(shape)])
-        return jnp.where(jnp.isin(rows, ids, method="binary_search"), -1, slots)
+    def kept(leaf_path: jax.tree_util.KeyPath, stored_ids: Array) -> Array:
+        if leaf_path != path or not stored_ids.ndim or not ids.size:
+            return stored_ids
+        rows = stored_ids // math.prod(shape[k : _sparse_ndim(shape)])
+        return jnp.where(jnp.isin(rows, ids, method="binary_search"), -1, stored_ids)
 
     def cleared(node: State) -> State:
         if not isinstance(node, MultiStepsState):
@@ -191,14 +218,18 @@ def without_pending(
 
 
 def _sparse_ndim(shape: tuple[int, ...]) -> int:
-    """The state is made before any gradient is seen, so a row is always a run of the last axis."""
+    """Returns how many leading axes the accumulated ids index: all but the last, or one for a vector.
+
+    The choice cannot follow the gradient, because `init` makes the state before any gradient is
+    seen.
+    """
     return max(len(shape) - 1, 1)
 
 
 def _added(
     grads: Gradients, i: int, ids: Array, values: Array, place: Array
 ) -> tuple[Array, Array]:
-    """One leaf's accumulators, with its gradient in them."""
+    """Returns the accumulators of leaf `i`, with its gradient added as micro-batch number `place`."""
     grad, is_table = grads.leaves[i], ids.ndim == 2
     if grad is None:
         return ids.at[place].set(-1) if is_table else ids, values
@@ -217,7 +248,7 @@ def _added(
             "Look up rows, or make the table a vector."
         )
     summed = grad._entries()
-    # A sparse row of several axes is several runs of the last.
+    # The buffer's rows span only the last axis, so a gradient row of several axes fills `runs` of them.
     runs = math.prod(grad.shape[grad._sparse_ndim : _sparse_ndim(grad.shape)])
     rows = summed.ids[:, None] * runs + jnp.arange(runs, dtype=jnp.int32)
     rows = jnp.where(summed.ids[:, None] < summed.table_rows, rows, -1).reshape(-1)
@@ -234,6 +265,7 @@ def _added(
 
 
 def _total(ids: Array, values: Array, shape: tuple[int, ...]) -> Array | SparseRows:
+    """Returns one leaf's accumulated gradient: the dense sum, or a `SparseRows` of every entry."""
     if ids.ndim < 2:
         return values
     rows, flat = (

@@ -1,4 +1,4 @@
-"""Adam with one second moment a row."""
+"""Implements Adam with one second moment for each row."""
 
 from typing import NamedTuple
 
@@ -38,6 +38,8 @@ _RULE = Rule(
 
 
 class PartialRowwiseAdamState(NamedTuple):
+    """Holds the step count, a first moment for each entry, and a second moment for each row."""
+
     count: Array  # type: ignore[assignment]
     mu: Tree
     nu: Tree
@@ -51,16 +53,26 @@ def partial_rowwise_adam(
     *,
     weight_decay: Rate = 0.0,
 ) -> SparseTransformation:
-    """FBGEMM's partial row-wise Adam, with about half the state of `adam`.
+    """Builds FBGEMM's partial row-wise Adam, which has about half the state of `adam`.
 
         m = b1·m + (1 − b1)·g        v = b2·v + (1 − b2)·mean(g²)
         update = −η · ((m / (1 − b1^t)) / (√(v / (1 − b2^t)) + eps) + weight_decay·w)
 
-    The mean is over the last axis; in a vector every entry is a row. Repeated rows are summed
-    first, and untouched rows keep every bit. The arguments are those of `adamw`.
+    The mean is over the last axis. In a vector, every entry counts as a row. Repeated rows are
+    summed first, and untouched rows and their state do not change.
 
-    It has no paper of its own: it is Adam (Kingma and Ba, ICLR 2015) with the state of
-    `rowwise_adagrad` for v.
+    The method has no separate paper. It is Adam (Kingma and Ba, ICLR 2015) with v kept for each
+    row, as in `rowwise_adagrad`.
+
+    Args:
+        learning_rate: η, a number or a schedule.
+        b1: The decay rate of the first moment, m.
+        b2: The decay rate of the second moment, v.
+        eps: Added to the root of v.
+        weight_decay: A number or a schedule. A row decays only in the steps that touch it.
+
+    Returns:
+        A transformation that accepts dense and sparse gradients.
 
     >>> state = jaxsparse.partial_rowwise_adam(0.1).init(jnp.zeros((1000, 64)))[0]
     >>> state.mu.shape, state.nu.shape

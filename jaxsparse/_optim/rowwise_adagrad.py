@@ -1,4 +1,4 @@
-"""Adagrad with one accumulator a row."""
+"""Implements Adagrad with one accumulator for each row."""
 
 from typing import NamedTuple
 
@@ -28,26 +28,31 @@ ROWWISE_ADAGRAD = Rule(
 
 
 class RowwiseAdagradState(NamedTuple):
+    """Holds for each row the sum, over past steps, of its mean squared gradient."""
+
     sum_of_squares: Tree
 
 
 def rowwise_adagrad(
     learning_rate: Rate, *, initial_accumulator_value: ArrayLike = 0.0, eps: ArrayLike = 1e-8
 ) -> SparseTransformation:
-    """FBGEMM's row-wise Adagrad, whose state is one number a row.
+    """Builds FBGEMM's row-wise Adagrad, whose state is one number for each row.
 
         a += mean(g²)        update = −η · g / (√a + eps)
 
-    The mean is over the last axis; in a vector every entry is a row. Repeated rows are summed
-    first, and untouched rows keep every bit.
+    The mean is over the last axis. In a vector, every entry counts as a row. Repeated rows are
+    summed first, and untouched rows and their state do not change.
 
     Mudigere et al., "Software-Hardware Co-design for Fast and Scalable Training of Deep Learning
     Recommendation Models", ISCA 2022.
 
     Args:
         learning_rate: η, a number or a schedule.
-        initial_accumulator_value: Where a starts.
-        eps: Keeps the divisor from zero.
+        initial_accumulator_value: The initial value of a.
+        eps: Keeps the divisor away from zero.
+
+    Returns:
+        A transformation that accepts dense and sparse gradients.
 
     >>> jaxsparse.rowwise_adagrad(0.1).init(jnp.zeros((1000, 64)))[0].sum_of_squares.shape
     (1000,)

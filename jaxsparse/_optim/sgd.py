@@ -1,4 +1,4 @@
-"""Gradient descent, with or without momentum."""
+"""Implements gradient descent, with or without momentum."""
 
 import optax
 from jax import Array
@@ -31,19 +31,24 @@ def sgd(
     nesterov: bool = False,
     accumulator_dtype: DTypeLike | None = None,
 ) -> SparseTransformation:
-    """Gradient descent on touched rows, with the arguments and state of `optax.sgd`.
+    """Builds lazy gradient descent, with the arguments and state of `optax.sgd`.
 
         t = momentum·t + g        update = −η · t
 
-    Repeated rows are summed first. Momentum acts on a row only in the steps that touch it.
+    Repeated rows are summed first. Momentum moves a row only in the steps that touch the row,
+    whereas optax would go on moving it.
 
-    Sutskever et al., "On the importance of initialization and momentum in deep learning", ICML 2013.
+    Sutskever et al., "On the importance of initialization and momentum in deep learning", ICML
+    2013.
 
     Args:
         learning_rate: η, a number or a schedule.
-        momentum: The decay of t, or `None` for no state.
-        nesterov: Whether the update is −η·(g + momentum·t).
-        accumulator_dtype: The type in which t is stored.
+        momentum: The decay rate of t, or `None` for no momentum and no state.
+        nesterov: Whether to use Nesterov's update, −η·(g + momentum·t).
+        accumulator_dtype: The dtype in which t is stored.
+
+    Returns:
+        A transformation that accepts dense and sparse gradients.
 
     >>> tx, table = jaxsparse.sgd(0.5), jnp.zeros(2)
     >>> updates, _ = tx.update(jaxsparse.SparseRows([1, 1], [1.0, 3.0], (2,)), tx.init(table))

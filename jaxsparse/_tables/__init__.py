@@ -1,4 +1,4 @@
-"""Tables whose rows come and go: raw ids, and resetting, adding and freezing rows."""
+"""Manages tables whose rows change: maps raw ids to rows, and resets, appends and freezes rows."""
 
 from .encoding import encode_ids
 from .freeze import freeze_rows

@@ -1,4 +1,7 @@
-"""Raw ids as pairs of 32-bit words. Saved id maps hold these, so the encoding is a stored format."""
+"""Encodes raw ids as pairs of 32-bit words.
+
+Saved id maps hold these words, so the encoding must not change between releases.
+"""
 
 import hashlib
 
@@ -10,17 +13,17 @@ _SIGN, _SPAN = 2**63, 2**64
 
 
 def encode_ids(ids: object) -> np.ndarray:
-    """Turns raw ids into the keys of an `IdMap`, which pass through jit whole, without x64.
+    """Turns raw ids into keys for an `IdMap`, which keep all 64 bits under jit even without x64.
 
-    Call it on the host, before any JAX function has cut the ids to 32 bits.
+    Call it on the host, before any JAX function has truncated the ids to 32 bits.
 
     Args:
-        ids: An array or nested lists of integers, strings or bytes. An integer keeps its 64 bits, so
-            -1 and 2^64 - 1 are one id. A string stands for the 8-byte BLAKE2b digest of its UTF-8,
-            which is the same in every process and release.
+        ids: An array or nested lists of integers, strings or bytes. An integer is taken as its 64
+            bits, so -1 and 2^64 - 1 are the same id. A string is taken as the 8-byte BLAKE2b digest
+            of its UTF-8, which is the same in every process and release.
 
     Returns:
-        `uint32[..., 2]`, with the low word first.
+        The keys, as `uint32[..., 2]` with the low word first.
 
     >>> jaxsparse.encode_ids([5, 2**32 + 5]).tolist()
     [[5, 0], [5, 1]]
@@ -32,7 +35,8 @@ def encode_ids(ids: object) -> np.ndarray:
             "encode_ids was called under jit, which has already cut the ids to 32 bits. Call it "
             "before the step, and pass the step its result."
         )
-    # Left to itself, NumPy makes floats of some lists of integers, and strings of mixed lists.
+    # Without `dtype=object`, NumPy converts some lists of integers to floats, and lists that mix
+    # integers and strings to strings.
     array = np.asarray(ids, dtype=None if hasattr(ids, "dtype") else object)
     if array.dtype.kind not in "iu":
         array = _as_64_bits(array)
@@ -41,6 +45,7 @@ def encode_ids(ids: object) -> np.ndarray:
 
 
 def _as_64_bits(ids: np.ndarray) -> np.ndarray:
+    """Converts ids to uint64, refusing a negative and a positive id that would collide."""
     numbers = list(map(_as_integer, ids.flat))
     if twins := {x + _SPAN for x in numbers if x < 0}.intersection(numbers):
         raise ValueError(
@@ -51,6 +56,7 @@ def _as_64_bits(ids: np.ndarray) -> np.ndarray:
 
 
 def _as_integer(raw: object) -> int:
+    """Returns one id as an integer that fits in 64 bits, hashing it if it is a string or bytes."""
     if isinstance(raw, str):
         raw = raw.encode("utf-8", "surrogatepass")
     if isinstance(raw, bytes):
@@ -63,6 +69,7 @@ def _as_integer(raw: object) -> int:
 
 
 def _advice(raw: object) -> str:
+    """Returns the fix to suggest for an id of an unsupported type."""
     if raw is None or (isinstance(raw, float | np.floating) and np.isnan(raw)):
         return "Put any id in place of a missing one, and mask it with assign(keys, where=...)."
     if isinstance(raw, float | np.floating):

@@ -1,9 +1,29 @@
-"""Keeping some rows of a table out of training.
+"""Implements `freeze_rows`, which keeps chosen rows of a table out of training.
 
-The state is the inner transformation's own, so a run can freeze and thaw rows as it goes. Exact AdamW
-is the exception. `catch_up` sees no transformation, so the records of frozen rows say that they are
-paused. Its state is then held in a dict, under a key that is a digest of the frozen rows. A step that
-finds another key, or none, knows while it is traced that the records must be marked anew.
+Zeroing a row's gradient does not freeze the row, since momentum and weight decay still move it.
+What does freeze it depends on the gradient and on the optimizer.
+
+**Sparse gradients.** A `SparseRows` gradient lists row ids and their values, and optimizers leave
+unlisted rows and their state alone. So it is enough to replace the ids of frozen rows by -1, which
+means padding.
+
+**Dense gradients.** A dense step updates every row, and may mix rows through a norm. So the
+optimizer is given zero gradients, zero weights and initial state for the frozen rows. Afterwards
+their old state is put back, and their updates are cleared.
+
+In both cases the state is just that of the wrapped optimizer, so a run can change the frozen rows
+at any step and carry on with the same state.
+
+**`exact_adamw`** needs more, because it does change unlisted rows, only later. Its state has a
+*record* for each row of the steps that are pending, and `catch_up(params, state)` applies them.
+`catch_up` is not given the optimizer, so only the state can tell it which rows are frozen. Their
+records are therefore marked as *paused*.
+
+Marking is a pass over every record, which is too slow for each step. It is needed only when the set
+of frozen rows changes. To detect that, a state with paused rows is wrapped as
+`{"frozen_rows_<digest>": state}`, where the digest is a hash of the frozen rows' ids. A dict's keys
+are static under jit, so `update` compares the old and new keys while it is traced, and compiles the
+pass only into a step that finds a different key. With no frozen rows there is no wrapper.
 """
 
 import dataclasses
@@ -29,21 +49,29 @@ from .._optim.core.trees import is_leaf, shape_of
 from .._optim.lift import lift_if_needed
 from .._rows import SparseRows, is_sparse
 from .._types import Params, State, Tree, TreeDef, Updates
-from .leaves import Chosen, chosen_tables
+from .leaves import ChosenTable, chosen_tables
 
-Tables = dict[int, Chosen]  # `given` is each one's flags.
+# The tables that have flags, by position among the parameters' leaves. The field `given` holds a
+# table's flags: a vector with one boolean for each row, which is true if the row is frozen.
+Tables = dict[int, ChosenTable]
 
 
 def freeze_rows(tx: optax.GradientTransformation, frozen: Tree) -> SparseTransformation:
-    """`tx`, except that the frozen rows and their state keep every bit, and count in no norm.
+    """Wraps a transformation so that some rows do not train.
 
-    Wrap the whole chain, since clipping that is outside would count them. Under sparse gradients a
-    step costs no more than before. To change the frozen rows, wrap `tx` anew and go on with the state.
+    The frozen rows and their optimizer state stay bit for bit the same, and add to no norm. Wrap
+    the whole chain, since clipping outside the wrapper would still count their gradients. With
+    sparse gradients, a step's cost still follows the batch and not the table. To change which rows
+    are frozen, wrap `tx` again and carry on with the same state.
 
     Args:
-        tx: The transformation. A stock one is lifted.
-        frozen: A tree like the parameters, or a function of them that gives one. At a table, a boolean
-            for each index of its first axis, and `None` elsewhere.
+        tx: The transformation. A stock optax transformation is passed through `lift`.
+        frozen: A tree like the parameters, or a function of the parameters that returns one. At a
+            table it has one boolean for each index of the first axis, true for a frozen row.
+            Elsewhere it has `None`.
+
+    Returns:
+        The wrapped transformation.
 
     >>> tx, table = jaxsparse.freeze_rows(jaxsparse.sgd(1.0), jnp.array([True, False])), jnp.ones(2)
     >>> grad = jaxsparse.SparseRows([0, 1], [1.0, 1.0], (2,))
@@ -57,7 +85,8 @@ def freeze_rows(tx: optax.GradientTransformation, frozen: Tree) -> SparseTransfo
     inner = lift_if_needed(tx)
 
     def init(params: Params) -> State:
-        # It may be probed with other row counts, so the flags' lengths are left to `update`.
+        # `row_state` traces `init` with altered row counts, to learn which state belongs to which
+        # table. So the number of flags cannot be checked here, and `update` checks it.
         tables, state = _flags(frozen, params), inner.init(params)
         key = _key_for(tables, state)
         return {key: _paused(inner, params, state, tables)} if key else state
@@ -72,6 +101,7 @@ def freeze_rows(tx: optax.GradientTransformation, frozen: Tree) -> SparseTransfo
                     f"{table.name} has {len(table.given)} flags, but its table has {table.shape[0]} "
                     "rows. Give one for each row, and call freeze_rows again when the table grows."
                 )
+        # A different key means that the records were paused for a different set of frozen rows.
         old_key, state = next(iter(state.items())) if _is_keyed(state) else (None, state)
         if (key := _key_for(tables, state)) != old_key:
             state = _paused(inner, params, state, tables)
@@ -82,7 +112,9 @@ def freeze_rows(tx: optax.GradientTransformation, frozen: Tree) -> SparseTransfo
 
 
 def _flags(frozen: Tree, params: Params) -> Tables:
-    # So that flags made from a table's length are not traced.
+    """Resolves the user's `frozen` argument to a boolean vector for each table that it names."""
+    # `_key_for` needs concrete flags. Evaluating at trace time keeps flags such as
+    # `jnp.arange(len(table)) < 8` concrete under jit.
     with _backend.without_mesh(), jax.ensure_compile_time_eval():
         tables = chosen_tables(params, tree_for(frozen, params), "frozen")
         tables = {i: x._replace(given=jnp.asarray(x.given)) for i, x in tables.items()}
@@ -104,6 +136,7 @@ def _step(
     params: Params,
     extra: dict[str, object],
 ) -> tuple[Updates, State]:
+    """Runs `tx.update` so that the frozen rows get no update and keep their state."""
     flags = {table.path: table.given for table in tables.values()}
     sparse = {path for path, x in jax.tree.leaves_with_path(grads, is_leaf=is_leaf) if is_sparse(x)}
     dense = {i: table for i, table in tables.items() if table.path not in sparse}
@@ -111,43 +144,45 @@ def _step(
     if not dense:
         return tx.update(grads, state, params, **extra)
 
-    # A dense step visits every row. It is shown frozen ones as zeros with no past, and then undone.
+    # A dense step updates every row. Give frozen rows zero weights and fresh state for the step, so
+    # that they add to no norm, then restore their state.
     flags = {table.path: table.given for table in dense.values()}
-    like = params = _masked(params, flags, 0.0)
-    if like is None:
-        like = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), grads, is_leaf=is_sparse)
-    arrays, fresh = row_state(tx, like, state, dense), FreshState(tx, like)
+    template = params = _masked(params, flags, 0.0)
+    if template is None:  # Fresh state comes from `tx.init`, which needs something like parameters.
+        template = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), grads, is_leaf=is_sparse)
+    arrays, fresh = row_state(tx, template, state, dense), FreshState(tx, template)
     structure: TreeDef
     pairs, structure = jax.tree.flatten_with_path(state)
-    shown = [leaf for _, leaf in pairs]
+    step_state = [leaf for _, leaf in pairs]
     for array in arrays:
-        own = dense[array.table].given
-        new = fresh.at(array, (jnp.arange(len(own)),))
-        shown[array.place] = _where(own, new, shown[array.place])
-    updates, state = tx.update(grads, structure.unflatten(shown), params, **extra)
+        frozen = dense[array.table].given
+        new = fresh.at(array, (jnp.arange(len(frozen)),))
+        step_state[array.place] = _where(frozen, new, step_state[array.place])
+    updates, state = tx.update(grads, structure.unflatten(step_state), params, **extra)
     by_path = {pairs[array.place][0]: array for array in arrays}
 
     def restored(path: KeyPath, new: Array) -> Array:
         if (array := by_path.get(path)) is None:
             return new
         old = pairs[array.place][1]
-        return old if new is shown[array.place] else _where(dense[array.table].given, old, new)
+        return old if new is step_state[array.place] else _where(dense[array.table].given, old, new)
 
-    # Adding 0.0 would turn a weight of -0.0 into 0.0.
+    # The update that changes no bit is -0.0, since adding 0.0 would turn a weight of -0.0 into 0.0.
     return _masked(updates, flags, -0.0), jax.tree.map_with_path(restored, state)
 
 
 def _masked(tree: Tree, flags: dict[KeyPath, Array], value: float) -> Tree:
-    """The tree with `value` in the frozen rows of dense leaves, and without those of sparse ones."""
+    """Returns `tree` with frozen rows set to `value` in dense leaves, and dropped from sparse ones."""
 
     def masked(path: KeyPath, leaf: Any) -> Any:
         if leaf is None or path not in flags:
             return leaf
         if shape_of(leaf)[:1] != flags[path].shape:
-            return leaf  # The inner transformation will say that it does not fit its parameter.
+            return leaf  # The wrapped transformation reports this mismatch of shapes.
         if not is_sparse(leaf):
             return _where(flags[path], value, leaf)
         entries = leaf._cheapest_entries()
+        # An id may count along several leading axes, while the flags run along the first alone.
         rows = entries.ids // max(math.prod(leaf.shape[1 : leaf._sparse_ndim]), 1)
         ids = jnp.where(_backend.take(flags[path], (rows,)), -1, entries.ids)
         return SparseRows._from_entries(
@@ -158,15 +193,21 @@ def _masked(tree: Tree, flags: dict[KeyPath, Array], value: float) -> Tree:
 
 
 def _where(flags: Array, frozen: Array | float, others: Array) -> Array:
+    """Selects `frozen` in the rows whose flag is true, and `others` in the rest."""
     return _backend.where(along_rows(flags, others), jnp.asarray(frozen, others.dtype), others)
 
 
 def _is_keyed(node: object) -> bool:
+    """Returns whether `node` is the dict that wraps a state with paused rows."""
     return isinstance(node, dict) and any(str(key).startswith(FROZEN_KEY) for key in node)
 
 
 def _key_for(tables: Tables, state: State) -> str | None:
-    """None unless exact AdamW has rows to pause. It is a stored format, and growing keeps it."""
+    """Returns the key under which to wrap `state`, or `None` if it has no records to pause.
+
+    Checkpoints hold the key, so the digest must not change between releases. It covers the ids of
+    the frozen rows and not the tables' lengths, so appending unfrozen rows keeps the key.
+    """
     if any(map(_is_keyed, jax.tree.leaves(state, is_leaf=_is_keyed))):
         raise ValueError(
             "exact_adamw is inside two calls of freeze_rows. Join their flags with |, and call it once."
@@ -184,15 +225,18 @@ def _key_for(tables: Tables, state: State) -> str | None:
 
 
 def _paused(tx: SparseTransformation, params: Params, state: State, tables: Tables) -> State:
-    """The state with exact AdamW's records paused at the frozen rows, and running at all others."""
+    """Returns `state` with the records of frozen rows paused, and all other records resumed."""
     if params is None:
         raise ValueError("exact_adamw reads the parameters: tx.update(grads, state, params).")
+    # Every parameter is visited, since a table that has no flags may hold rows to resume.
     with_rows = [i for i, x in enumerate(jax.tree.leaves(params, is_leaf=is_leaf)) if shape_of(x)]
     structure: TreeDef
     leaves, structure = jax.tree.flatten(state)
     for array in row_state(tx, params, state, with_rows):
         if array.records_of:
             records = leaves[array.place]
+            # Going through ids fits the flags to the records even while `init` is traced with
+            # altered row counts.
             frozen = np.flatnonzero(tables[array.table].given if array.table in tables else False)
             flags = along_rows(jnp.asarray(np.isin(np.arange(len(records)), frozen)), records)
             leaves[array.place] = array.records_of.pause_rows(records, flags)

@@ -1,4 +1,9 @@
-"""The IdMap class. _backend/hash_table.py decides which row an id gets."""
+"""Defines `IdMap`, which assigns the rows of a table to raw ids.
+
+The map is a hash table in which the number of an id's hash slot is the id's row.
+_backend/hash_table.py decides which hash slot an id gets. This file adds the checks, the statistics
+and admission: with `min_count` above 1, a second hash table counts the ids that wait for a row.
+"""
 
 from __future__ import annotations
 
@@ -14,26 +19,29 @@ from jax.typing import ArrayLike, DTypeLike
 from .. import _backend
 from .._backend import MAX_ROWS, WIDTH, Find, HashTable, Insert
 
-_MAX_CAPACITY = MAX_ROWS + 1 - WIDTH  # So that every slot's number is an int32.
+_MAX_CAPACITY = MAX_ROWS + 1 - WIDTH  # Keeps the number of every hash slot within int32.
 _MAX_COUNT = 2**30
-# Ids are counted in a second table. A small map gets this much, or each batch would empty it.
+# The least capacity of the table that counts waiting ids. If that table were as small as a small
+# map, each batch would evict the counts of the batch before.
 _LEAST_WAITING = 2**14
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class IdMap:
-    """Gives each id a row of its own in `range(capacity)`, and reuses the rows of the stalest.
+    """Gives each id a distinct row in `range(capacity)`, reusing the least recently used rows.
 
-    It is a pytree of plain arrays: pass it through the step, donate it, and save it with the table.
-    The same batches give the same rows on any device and any number of threads.
+    The map is a pytree of plain arrays: pass it through the step, donate it, and save it with the
+    table. The same batches give the same rows on any device and with any number of threads.
 
-    Each id can have one of 32 rows, which its hash picks. When none of them is free, it takes the one
-    that has gone unused for the most calls of `assign`, but never from an id of the same batch.
+    An id's hash picks 32 candidate rows. If none of them is free, the id evicts the owner of the
+    candidate that has gone unused for the most calls of `assign`. It never evicts an id of the same
+    batch.
 
     Args:
-        capacity: The number of rows in the table. Few ids are evicted until it is 90% full.
-        min_count: How many times `assign` must have seen an id before it gets a row. Counts are kept
-            for as many ids as there are rows, or 16,384 if that is more, and the stalest are dropped.
+        capacity: The number of rows in the table. Few ids are evicted until the map is 90% full.
+        min_count: How many times `assign` must have seen an id before the id gets a row. Counts are
+            kept for `capacity` ids, or for 16,384 if that is more. Beyond that, the counts of the
+            least recently seen ids are dropped.
 
     >>> rows, fresh, id_map = jaxsparse.IdMap(8).assign(jaxsparse.encode_ids(["a", "b", "a"]))
     >>> rows.tolist(), fresh.tolist(), int(id_map.size)
@@ -42,7 +50,7 @@ class IdMap:
     [1, -1]
     """
 
-    # Pickles hold these by name, and checkpoints the names in `_arrays`.
+    # Pickles hold the names of these attributes, and checkpoints hold the keys of `_arrays`.
     _capacity: int
     _min_count: int
     _arrays: dict[str, Array]
@@ -57,52 +65,64 @@ class IdMap:
 
     @property
     def capacity(self) -> int:
+        """Returns the number of rows that the map can assign."""
         return self._capacity
 
     @property
     def min_count(self) -> int:
+        """Returns how many times an id must be seen before it gets a row."""
         return self._min_count
 
     @property
     def size(self) -> Array:
-        """How many ids have a row, as an int32."""
+        """Returns the number of ids that have a row, as an int32."""
         return self._arrays["size"]
 
     @property
     def evictions(self) -> Array:
-        """How many times an id has lost its row, as a uint32, which wraps at 2^32."""
+        """Returns how many times an id has lost its row, as a uint32 that wraps at 2^32."""
         return self._arrays["evictions"]
 
     def lookup(self, keys: ArrayLike) -> Array:
-        """The row of each key from `encode_ids`, or -1. It does not count as a use."""
+        """Looks ids up without changing the map, so a lookup does not protect an id from eviction.
+
+        Args:
+            keys: The result of `encode_ids`.
+
+        Returns:
+            The row of each id, or -1 for an id that has no row, in the shape of the ids.
+        """
         keys = _checked(keys)
         with _backend.use_mesh_of(self, keys):
             table = _table(self._whole_arrays(), "", self._capacity)
             return _like_ids(_backend.find(Find(table, _flat(keys, 2))), keys)
 
     def assign(self, keys: ArrayLike, where: ArrayLike | None = None) -> tuple[Array, Array, IdMap]:
-        """Looks ids up, and gives rows to new ones. Under jit with donation it works in place.
+        """Looks ids up, and gives rows to new ids. Under jit with donation, the map changes in place.
 
         Args:
-            keys: From `encode_ids`.
-            where: Booleans that broadcast to the ids' shape. Where false, an id is padding.
+            keys: The result of `encode_ids`.
+            where: Booleans that broadcast to the shape of the ids. An id is padding where this is
+                false.
 
         Returns:
-            `(rows, fresh, id_map)`, the first two in the ids' shape. `rows` is -1 for padding, for an
-            id seen too seldom, and for one whose 32 rows all belong to this batch. `fresh` has each
-            newly given row once, and -1 elsewhere: pass it to `reset_rows`.
+            `(rows, fresh, id_map)`, of which the first two have the shape of the ids. `rows` is -1
+            for padding, for an id seen fewer than `min_count` times, and for an id whose 32
+            candidate rows all belong to this batch. `fresh` holds each newly assigned row once, and
+            -1 elsewhere: pass it to `reset_rows`. `id_map` is the updated map.
         """
         keys = _checked(keys)
         with _backend.use_mesh_of(self, keys):
             arrays, flat, wanted = self._whole_arrays(), _flat(keys, 2), _wanted(where, keys)
-            clock = arrays["clock"] = jnp.maximum(arrays["clock"] + 1, 1)  # A stamp of 0 is "free".
+            # The clock skips 0 when it wraps, since a stamp of 0 marks a free hash slot.
+            clock = arrays["clock"] = jnp.maximum(arrays["clock"] + 1, 1)
             table = _table(arrays, "", self._capacity)
             if self._min_count > 1:
                 held = _backend.find(Find(table, flat)) >= 0
                 places, often = self._count(arrays, flat, wanted & ~held)
                 wanted = wanted & (held | often)
             rows, fresh, evicted, table = _backend.insert(Insert(table, flat, wanted, clock))
-            if self._min_count > 1:  # An id that is evicted has to earn its next row again.
+            if self._min_count > 1:  # Clear admitted ids' counts, so that evicted ids start at 0.
                 arrays["counts"] = _cleared(arrays["counts"], jnp.where(fresh >= 0, places, -1))
             arrays["keys"], arrays["stamps"] = table.keys, table.stamps
             arrays["size"] += jnp.sum(fresh >= 0, dtype=jnp.int32) - evicted.astype(jnp.int32)
@@ -112,11 +132,16 @@ class IdMap:
             return _like_ids(rows, keys), _like_ids(fresh, keys), new
 
     def _count(self, arrays: dict[str, Array], keys: Array, wanted: Array) -> tuple[Array, Array]:
-        """Counts ids in `arrays`. Returns where each one's count is, and whether it is enough."""
+        """Counts one occurrence of each wanted key, replacing the counting arrays in `arrays`.
+
+        Returns:
+            For each key, the position of its count or -1, and whether the count has reached
+            `min_count`.
+        """
         table = _table(arrays, "waiting_", len(arrays["counts"]))
         places, fresh, _, table = _backend.insert(Insert(table, keys, wanted, arrays["clock"]))
         counts = _cleared(arrays["counts"], fresh)
-        # Counting stops once min_count is passed, or an id that never finds room would overflow it.
+        # Counting stops at min_count, or the count of an id that never finds a row would overflow.
         short = counts.at[places].get(mode="clip", wrap_negative_indices=False) < self._min_count
         counts = counts.at[places].add(
             short.astype(counts.dtype), mode="drop", wrap_negative_indices=False
@@ -126,7 +151,10 @@ class IdMap:
         return places, seen >= self._min_count
 
     def _whole_arrays(self) -> dict[str, Array]:
-        """The arrays on every device. The kernels trust their shapes, which a checkpoint can change."""
+        """Returns the map's arrays, replicated on every device, after checking their types.
+
+        The kernels trust the shapes, and restoring the wrong checkpoint could have changed them.
+        """
         for name, (shape, dtype) in _layout(self._capacity, self._min_count).items():
             found = jax.typeof(self._arrays[name])
             if (found.shape, found.dtype) != (shape, dtype):
@@ -153,7 +181,10 @@ class IdMap:
 
 
 def _layout(capacity: int, min_count: int) -> dict[str, tuple[tuple[int, ...], DTypeLike]]:
-    """The shape and dtype of each array, which are a stored format. All start as zeros."""
+    """Returns the shape and dtype of each array of a map. All the arrays start as zeros.
+
+    Checkpoints hold these arrays, so their names, shapes and dtypes must not change.
+    """
     buckets, waiting = (-(-n // WIDTH) for n in (capacity, max(capacity, _LEAST_WAITING)))
     layout: dict[str, tuple[tuple[int, ...], DTypeLike]] = {
         "keys": ((buckets, WIDTH, 2), np.uint32),
@@ -170,6 +201,7 @@ def _layout(capacity: int, min_count: int) -> dict[str, tuple[tuple[int, ...], D
 
 
 def _whole_number(name: str, value: int, highest: int) -> int:
+    """Returns the argument called `name` as an int, after checking that it is from 1 to `highest`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}, but must be an integer. Convert it with int().")
     if not 1 <= operator.index(value) <= highest:
@@ -178,14 +210,17 @@ def _whole_number(name: str, value: int, highest: int) -> int:
 
 
 def _table(arrays: dict[str, Array], prefix: str, capacity: int) -> HashTable:
+    """Returns the hash table of rows, or with the prefix "waiting_" the hash table of counted ids."""
     return HashTable(arrays[f"{prefix}keys"], arrays[f"{prefix}stamps"], capacity)
 
 
 def _cleared(counts: Array, places: Array) -> Array:
+    """Returns `counts` with zeros at `places`, in which -1 is padding."""
     return _backend.overwrite(_backend.Overwrite(counts, places, jnp.zeros(1, counts.dtype)))
 
 
 def _checked(keys: ArrayLike) -> Array:
+    """Returns `keys` as a JAX array, after checking that they have the type that `encode_ids` gives."""
     found = f"a {type(keys).__name__}"
     if isinstance(keys, jax.Array | np.ndarray):
         if keys.dtype == np.uint32 and keys.shape[-1:] == (2,):
@@ -198,11 +233,15 @@ def _checked(keys: ArrayLike) -> Array:
 
 
 def _flat(x: Array, *last: int) -> Array:
-    """Every device gets the whole batch, so that their copies of the map stay alike."""
+    """Flattens the batch axes of `x` and replicates it, keeping trailing axes of sizes `last`.
+
+    Every device must see the whole batch, so that the devices' copies of the map stay equal.
+    """
     return _backend.replicated(x).reshape(-1, *last)
 
 
 def _wanted(where: ArrayLike | None, keys: Array) -> Array:
+    """Returns a flat boolean for each key, which is false for padding."""
     where, shape = jnp.asarray(True if where is None else where), keys.shape[:-1]
     if where.dtype != bool:
         raise TypeError(f"where has dtype {where.dtype}, but must be booleans, such as mask != 0.")
@@ -215,7 +254,7 @@ def _wanted(where: ArrayLike | None, keys: Array) -> Array:
 
 
 def _like_ids(flat: Array, keys: Array) -> Array:
-    """In the ids' shape and, where their type says how they are sharded, sharded alike."""
+    """Reshapes flat results to the shape of the ids, and shards them alike on explicit mesh axes."""
     rows, spec = flat.reshape(keys.shape[:-1]), tuple(jax.typeof(keys).sharding.spec)[:-1]
     if not any(spec):
         return rows

@@ -1,4 +1,4 @@
-"""Giving rows the state of new ones: rows that change hands, and rows that are appended."""
+"""Gives rows fresh optimizer state, when they are reused for a new id or appended to a table."""
 
 import math
 
@@ -15,7 +15,7 @@ from .._optim.core.trees import is_leaf
 from .._optim.multi_steps import without_pending
 from .._rows.indices import count_rows, ravel, stacked, unravel
 from .._types import Params, State, Tree, TreeDef
-from .leaves import Chosen, chosen_tables
+from .leaves import ChosenTable, chosen_tables
 
 
 def reset_rows(
@@ -23,20 +23,23 @@ def reset_rows(
 ) -> tuple[Params, State]:
     """Gives some rows the optimizer state of a new row, and optionally new values.
 
-    What is shared by all rows, such as Adam's `count`, stays. What a row had yet to get is dropped:
-    its gradients in `MultiSteps`, and its missed steps under `exact_adamw`.
+    State that all rows share, such as Adam's `count`, is kept. Anything that was still to be
+    applied to a reset row is dropped: its accumulated gradients under `MultiSteps`, and its pending
+    steps under `exact_adamw`.
 
     Args:
         tx: The transformation.
         params: The parameters.
         state: The state of `tx`.
-        rows: A tree like `params`: at a table an array of ids, or a tuple of them for several sparse
-            dimensions, and `None` elsewhere. Ids may repeat, and -1 is padding.
-        values: A tree like `params`, or a prefix such as one number, of what broadcasts to
-            `table[ids]`. `None` keeps the values. A repeated id gets one of those given for it.
+        rows: The rows to reset, as a tree like `params`. At a table it has an array of ids, or a
+            tuple of arrays for several sparse dimensions. Elsewhere it has `None`. Ids may repeat,
+            and -1 is padding.
+        values: The rows' new values, as a tree like `params` or a prefix of one, such as a single
+            number. Each entry must broadcast to `table[ids]`. `None` keeps the present values. A
+            repeated id gets one of the values given for it.
 
     Returns:
-        The parameters and the state. Under jit with donation, both change in place.
+        The new `(params, state)`. Under jit with donation, both change in place.
 
     >>> tx, table = jaxsparse.adagrad(1.0, initial_accumulator_value=0.0), jnp.ones(2)
     >>> table, state = jaxsparse.apply_gradients(tx, jnp.full(2, 3.0), tx.init(table), table)
@@ -87,19 +90,21 @@ def reset_rows(
 def grow(
     tx: optax.GradientTransformation, params: Params, state: State, new_rows: Tree
 ) -> tuple[Params, State]:
-    """Appends rows to tables. Old rows keep their state, and new ones start afresh.
+    """Appends rows to tables. The old rows keep their optimizer state, and new rows get fresh state.
 
-    It copies the tables, and the step compiles again, so grow seldom and by much.
+    Growing copies the tables and makes the training step compile again, so grow rarely and in large
+    increments.
 
     Args:
         tx: The transformation.
         params: The parameters.
         state: The state of `tx`.
-        new_rows: A tree like `params`, with `[count, *table.shape[1:]]` at each table that grows and
-            `None` elsewhere. A sharded table stays so, and its new length must divide evenly.
+        new_rows: A tree like `params`. At each table that grows it has the new rows' values, of
+            shape `[count, *table.shape[1:]]`, and elsewhere it has `None`. A sharded table stays
+            sharded, so its new length must divide evenly among the shards.
 
     Returns:
-        The parameters and the state.
+        The new `(params, state)`.
 
     >>> tx, table = jaxsparse.adam(0.1), jnp.zeros((10, 4))
     >>> table, state = jaxsparse.grow(tx, table, tx.init(table), jnp.ones((2, 4)))
@@ -118,7 +123,7 @@ def grow(
                 f"{table.name} has shape {added.shape}, but its table has shape {table.shape}. "
                 f"Pass the new rows' values, in shape {('count', *table.shape[1:])}."
             )
-        count_rows([table.shape[0] + len(added)])
+        count_rows([table.shape[0] + len(added)])  # Raises if an int32 cannot number the rows.
         weights[i] = _backend.appended(weights[i], added, len(added))
     params = structure.unflatten(weights)
     leaves, structure = jax.tree.flatten(state)
@@ -131,17 +136,23 @@ def grow(
             old, new = array.records_of.grow_rows(old, new)
         leaves[array.place] = _backend.appended(old, new, len(ids))
     state = structure.unflatten(leaves)
-    row_state(tx, params, state, ())  # An optimizer that chooses by size may now want other state.
+    # An optimizer that chooses its state by a table's size may need different state for the larger
+    # table. This call raises if it does.
+    row_state(tx, params, state, ())
     return params, state
 
 
 def _check_order(call: str, tx: object) -> None:
+    """Raises if `tx` is not a transformation, which suggests that the arguments are out of order."""
     if not hasattr(tx, "init"):
         raise TypeError(f"tx is a {type(tx).__name__}, not a transformation. The order is {call}.")
 
 
-def _rows_of_values(values: Tree, batch: tuple[int, ...], table: Chosen, k: int) -> Array:
-    """A row for each id, or one for all."""
+def _rows_of_values(values: Tree, batch: tuple[int, ...], table: ChosenTable, k: int) -> Array:
+    """Broadcasts `values` to one row for each id, or to a single row that serves all ids.
+
+    The ids have shape `batch`, and index the first `k` axes of the table.
+    """
     array, row = _backend.replicated(jnp.asarray(values)), table.shape[k:]
     ids = batch if array.ndim > len(row) else ()
     try:

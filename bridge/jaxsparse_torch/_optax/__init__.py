@@ -1,4 +1,8 @@
-"""Any jaxsparse transformation as a torch optimizer."""
+"""Runs any jaxsparse transformation as a torch optimizer.
+
+A step has two parts. program.py computes a group's updates and new state in JAX, and this module
+adds the updates to the torch parameters in place.
+"""
 
 from typing import Any
 
@@ -21,18 +25,19 @@ from .program import PREFIX, Factory, Program, firsts
 
 
 class OptaxOptimizer(Optimizer):
-    """Runs a jaxsparse transformation on torch parameters, once for each group.
+    """Runs a jaxsparse transformation on torch parameters, separately for each parameter group.
 
     The transformation sees a list of the group's parameters, or a dict if they are named. Its state
-    lives in JAX, and `state_dict` holds a copy.
+    is kept in JAX arrays, and `state_dict` returns a copy as tensors.
 
     Args:
         params: Parameters, named parameters, or groups of either.
-        tx: A transformation that takes `SparseRows`, or a function of the hyperparameters that gives
-            one. Wrap stock optax in `jaxsparse.lift` or `jaxsparse.chain`.
+        tx: A transformation that accepts `SparseRows`, or a function of the hyperparameters that
+            returns one. Wrap a stock optax transformation in `jaxsparse.lift` or `jaxsparse.chain`.
         stochastic_rounding: Whether half-precision parameters are rounded stochastically.
-        **hyperparameters: The arguments of `tx`, which live in `param_groups`, for schedulers. Floats
-            are traced; a new value of any other kind compiles again.
+        **hyperparameters: The arguments of the function `tx`. They are kept in `param_groups`,
+            where schedulers can change them. Floats are traced, so changing one is free. A new
+            value of any other type compiles the step again.
 
     >>> table = torch.nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=True)
     >>> optimizer = jaxsparse_torch.OptaxOptimizer(
@@ -67,6 +72,7 @@ class OptaxOptimizer(Optimizer):
         return {**super().__getstate__(), "_tx": self._tx, "_names": self._names, "_programs": {}}
 
     def _check_group(self, group: Group) -> None:
+        """Refuses a group that sets `lr` or `weight_decay` when `tx` does not take that argument."""
         unused = sorted({"lr", "weight_decay"} & (group.keys() - {*self._names}))
         if unused:
             raise ValueError(
@@ -75,7 +81,7 @@ class OptaxOptimizer(Optimizer):
             )
 
     def add_param_group(self, param_group: Group) -> None:
-        """Also makes the group's state, unless a lazy module has yet to shape its parameters."""
+        """Adds a group and creates its state. The state waits if a lazy module has no shapes yet."""
         super().add_param_group(param_group)
         params = param_group["params"]
         if any(map(is_lazy, params)):
@@ -89,13 +95,18 @@ class OptaxOptimizer(Optimizer):
         self._start(params, leaves)
 
     def _start(self, params: list[Tensor], leaves: dict[str, jax.Array]) -> None:
-        """The transformation's state is kept with the group's first trainable parameter."""
+        """Stores a group's initial state.
+
+        torch keeps state by parameter, but a transformation has one state for the whole group. All
+        of it is stored under the group's first trainable parameter.
+        """
         for param in params:
             self.state[param]["step"] = 0
         if params:
             self.state[next((p for p in params if p.requires_grad), params[0])].update(leaves)
 
     def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:
+        """Refuses saved state that lacks an array, or that has arrays where `tx` keeps none."""
         params = group["params"]
         if not any(states) or any(map(is_lazy, params)):
             return
@@ -112,58 +123,68 @@ class OptaxOptimizer(Optimizer):
             raise self._refusal(f"it has {sorted(found)}, but this transformation keeps no state")
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's, with a copy of each of the transformation's arrays as a tensor."""
+        """Returns torch's usual state dict, with a tensor copy of each of the transformation's arrays."""
 
         def export(_: Any, saved: dict[str, Any]) -> None:
             saved["state"] = {
                 number: {
                     k: to_torch(v).clone() if isinstance(v, jax.Array) else v
-                    for k, v in own.items()
+                    for k, v in state.items()
                 }
-                for number, own in saved["state"].items()
+                for number, state in saved["state"].items()
             }
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
 
     def _loaded(self, param: Tensor, key: str, tensor: Tensor) -> Any:
+        """Copies a loaded tensor into a JAX array of the same dtype, if it is the transformation's."""
         if not key.startswith(PREFIX):
             return tensor
         with jax.enable_x64():
             return array(tensor.to(param.device)).copy().block_until_ready()
 
     def _program(self, number: int) -> Program:
+        """Returns the compiled transformation of the group at position `number`."""
         if number not in self._programs:
             self._programs[number] = Program(self._tx, self._names)
         return self._programs[number]
 
     def _homes(self, group: Group) -> dict[str, State]:
-        """For each array of the group's transformation, the parameter's state that holds it."""
+        """Maps the key of each of a group's state arrays to the dict in `self.state` that holds it."""
         states = (self.state.get(param, {}) for param in group["params"])
-        return {key: own for own in states for key in own if key.startswith(PREFIX)}
+        return {key: state for state in states for key in state if key.startswith(PREFIX)}
 
     def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
+        """Gives the rows `ids` of `param` fresh state, unless the group has no state arrays."""
         if not (homes := self._homes(group)):
             return
         program = self._program(next(i for i, x in enumerate(self.param_groups) if x is group))
         with _runtime.precision_for(group["params"]):
-            leaves = program.reset_rows(group, {k: own[k] for k, own in homes.items()}, param, ids)
+            leaves = program.reset_rows(
+                group, {k: home[k] for k, home in homes.items()}, param, ids
+            )
         for key, leaf in leaves.items():
             homes[key][key] = leaf
 
     def _step(self) -> None:
+        """Checks the operands of every group, and only then steps each group."""
         calls: list[tuple[Group, Program, tuple[Any, ...], dict[str, State] | None]] = []
         for number, group in enumerate(self.param_groups):
             params, program = group["params"], self._program(number)
             for param in params:
-                guard(param)  # It may have been replaced or swapped since the last step.
+                guard(param)  # The tensor may have been replaced or swapped since the last step.
             if all(param.grad is None for param in params):
                 continue
             homes, started = self._homes(group), any(map(self.state.get, params))
             with _runtime.precision_for(params):
-                leaves = {k: own[k] for k, own in homes.items()} if started else program.init(group)
+                leaves = (
+                    {k: home[k] for k, home in homes.items()} if started else program.init(group)
+                )
                 operands = program.operands(group, leaves)
-                if calls:  # It must not fail once an earlier group has given up its state.
+                # An update donates its group's state. Trace the later groups first, so that none
+                # raises after an earlier group has been stepped.
+                if calls:
                     program.update.eval_shape(*operands)
             calls.append((group, program, operands, homes if started else None))
 
@@ -188,7 +209,7 @@ class OptaxOptimizer(Optimizer):
 
 
 def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[TensorJob]:
-    """Adds a dense update, or returns the job that adds a sparse one."""
+    """Adds a dense update to `param` at once, or returns the job that will add a sparse update."""
     weights = weights_of(param)
     torch.autograd.graph.increment_version(param)
     if isinstance(update, Entries):

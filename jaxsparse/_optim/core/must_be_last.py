@@ -1,7 +1,8 @@
-"""Optimizers whose updates must be applied as they are, and noticing when they are not.
+"""Detects a transformation that follows an optimizer whose updates must be applied unchanged.
 
-`optax.chain` is a closure, so its members cannot see each other. But the SparseRows that such an
-optimizer returns bear its name, and whichever transformation of ours changes them next objects.
+`exact_adamw` and `ftrl` are such optimizers. The members of an `optax.chain` cannot see each other,
+since the chain is a closure. So these optimizers mark each `SparseRows` that they return with their
+name, and any jaxsparse transformation that then changes a marked update raises or warns.
 """
 
 import warnings
@@ -13,17 +14,24 @@ from ..._rows import is_sparse
 from ..._types import Updates
 from .trees import is_leaf
 
+# The name of an optimizer that must come last in a chain.
 Final = Literal["exact_adamw", "ftrl"]
 
 
 def mark(updates: Updates, name: Final) -> None:
+    """Marks each `SparseRows` in `updates`, in place, as the result of the optimizer called `name`."""
     for leaf in jax.tree.leaves(updates, is_leaf=is_leaf):
         if is_sparse(leaf):
             leaf._finished_by = name
 
 
 def check_unchanged(before: Updates, after: Updates) -> None:
-    """Objects if a transformation replaced a marked update. It may look at one, and pass it on."""
+    """Raises or warns if a transformation replaced a marked update. Passing one through is allowed.
+
+    Args:
+        before: The updates that the transformation was given.
+        after: The updates that it returned.
+    """
     marked = [
         x for x in jax.tree.leaves(before, is_leaf=is_leaf) if is_sparse(x) and x._finished_by
     ]
@@ -33,15 +41,25 @@ def check_unchanged(before: Updates, after: Updates) -> None:
 
 
 def object_to_follower(name: str | None) -> None:
+    """Reports that another transformation follows an optimizer in a chain, if that is a mistake.
+
+    Args:
+        name: The optimizer that is followed. "ftrl" gives a warning, and `None` does nothing.
+
+    Raises:
+        ValueError: If `name` is "exact_adamw".
+    """
     if name == "exact_adamw":
         raise ValueError(
-            "exact_adamw must come last in a chain, since what follows it would not act on the steps "
-            "that absent rows catch up. Put clipping before it, and any scaling in its learning rate."
+            "exact_adamw must come last in a chain: catch_up applies the steps that untouched rows "
+            "skipped, and a later transformation would never see those steps. Put clipping before "
+            "exact_adamw, and any scaling in its learning rate."
         )
     if name == "ftrl":
         warnings.warn(
-            "ftrl must come last in a chain: its update is the way to weights that it has solved for, "
-            "so a changed one misses them, and their exact zeros. Put clipping before it, and any "
-            "scaling in its learning rate.",
-            stacklevel=1,  # One place, so that it shows once though both the chain and its step warn.
+            "ftrl must come last in a chain: it computes the new weights directly and returns the "
+            "difference. Scaling that difference gives other weights and loses L1's exact zeros. Put "
+            "clipping before ftrl, and any scaling in its learning rate.",
+            # Both building the chain and stepping it warn. With one location, Python shows it once.
+            stacklevel=1,
         )

@@ -1,8 +1,12 @@
-"""Which arrays of an optimizer's state run along a table's rows, and what a new row starts with.
+"""Finds the arrays of an optimizer's state that belong to a table's rows, and their initial values.
 
-State sits in optax's own classes and wrappers, which say neither. Equal shapes prove nothing, since
-two tables can have the same. So `init` is traced with each table's row count replaced by a mark of
-its own, to see where the marks turn up.
+Resetting, appending, freezing and lifting all edit state row by row. But the state may sit in any
+of optax's classes and wrappers, which do not say what belongs to which parameter. Comparing shapes
+is not enough either, since two tables can have the same shape.
+
+So `probe_init` traces `tx.init` with each table's row count replaced by a *mark*: a number that
+occurs in no other shape. An array of the traced state whose first axis has that length belongs to
+the table. Tracing allocates nothing.
 """
 
 import functools
@@ -27,19 +31,34 @@ Shape = tuple[int, ...]
 
 
 class RowArray(NamedTuple):
-    """An array of the state whose first axis is a table's."""
+    """Describes an array of the state whose first axis runs along the rows of a table.
 
-    table: int  # Its table's place among the parameters' leaves, counting None.
-    place: int  # Its own among the state's.
+    Attributes:
+        table: The table's position among the parameters' leaves, where `None` counts as a leaf.
+        place: The array's position among the state's leaves.
+        path: The array's path in the state, without any key that `freeze_rows` added.
+        records_of: If the array holds records of pending steps, the state whose methods edit them.
+    """
+
+    table: int
+    place: int
     path: KeyPath
-    records_of: PendingSteps | None  # If it holds exact AdamW's records, their state.
+    records_of: PendingSteps | None
 
 
 class Probe(NamedTuple):
+    """Holds the result of tracing `tx.init` with marks in place of row counts.
+
+    Attributes:
+        shapes: The shape of each array of the traced state, by path.
+        marks: For each mark, its table's position among the parameters' leaves.
+    """
+
     shapes: dict[KeyPath, Shape]
     marks: dict[int, int]
 
     def table_of(self, path: KeyPath) -> int | None:
+        """Returns the position of the table that the state array at `path` belongs to, if any."""
         shape = self.shapes.get(path)
         return self.marks.get(shape[0]) if shape else None
 
@@ -47,7 +66,22 @@ class Probe(NamedTuple):
 def row_state(
     tx: optax.GradientTransformation, params: Params, state: State, tables: Collection[int]
 ) -> list[RowArray]:
-    """The state of these tables. Raises if that is more than some numbers for each row."""
+    """Finds the state arrays that belong to the rows of some tables.
+
+    Args:
+        tx: The transformation.
+        params: The parameters. Only their shapes and dtypes are read.
+        state: The state of `tx`.
+        tables: The tables' positions among the leaves of `params`, where `None` counts as a leaf.
+            With no tables, the call only checks `state`.
+
+    Returns:
+        The arrays, in the order of the state's leaves.
+
+    Raises:
+        ValueError: If `state` does not have the shapes of `tx.init(params)`, or if some array
+            depends on a table's length in another way than through its first axis.
+    """
     structure: TreeDef
     leaves, structure = jax.tree.flatten(_abstract(params), is_leaf=is_leaf)
     expected = probe_init(tx, structure.unflatten, leaves, (), ()).shapes
@@ -83,6 +117,19 @@ def probe_init(
     tables: Iterable[int],
     state_shapes: Iterable[Shape],
 ) -> Probe:
+    """Traces `tx.init` with the row count of each given table replaced by a distinct mark.
+
+    Args:
+        tx: The transformation.
+        unflatten: Builds the tree of parameters from a list like `leaves`.
+        leaves: The parameters, or anything with their shapes and dtypes. An item may be a subtree,
+            all of whose arrays then get the same mark.
+        tables: The positions in `leaves` to mark.
+        state_shapes: The shapes of the real state, whose sizes the marks must avoid.
+
+    Returns:
+        The shapes of the traced state, and the marks.
+    """
     taken = set(itertools.chain(*state_shapes, *map(shape_of, jax.tree.leaves(leaves))))
     marks: dict[int, int] = {}
     for i in tables:
@@ -104,7 +151,16 @@ def probe_init(
 
 
 class FreshState:
-    """Rows of `tx.init(params)`, mostly without building the rest."""
+    """Computes chosen rows of `tx.init(params)`, where possible without building the whole state.
+
+    Most state starts as a constant, such as zeros. The jaxpr of `tx.init` shows when that is so,
+    and one row then serves for all. Other state, such as a copy of the parameters, is computed
+    whole and then indexed.
+
+    Args:
+        tx: The transformation.
+        params: The parameters.
+    """
 
     def __init__(self, tx: optax.GradientTransformation, params: Params) -> None:
         self._whole = functools.cache(lambda: jax.tree.leaves(tx.init(params)))
@@ -114,13 +170,21 @@ class FreshState:
         self._paths = [_as_from_init(path) for path, _ in jax.tree.leaves_with_path(shapes)]
 
     def at(self, array: RowArray, indices: tuple[Array, ...]) -> Array:
-        """A row for each of the indices, or one for all."""
+        """Returns the initial state of some rows.
+
+        Args:
+            array: The state array, from `row_state`.
+            indices: One vector of indices for each leading axis of the array that is indexed.
+
+        Returns:
+            One row for each index, or a single row, with a first axis of size 1, if all are equal.
+        """
         output = self._paths.index(array.path)
         row = self._repeated_row(output, len(indices))
         return _backend.take(self._whole()[output], indices) if row is None else row
 
     def _repeated_row(self, output: int, k: int) -> Array | None:
-        """If an output is a constant that is broadcast along its first k axes, one row of it."""
+        """Returns one row of an output of `init`, if that is a constant broadcast along k axes."""
         jaxpr = _jaxprs.opened(self._program)
         eqns = _jaxprs.ancestors(jaxpr, [jaxpr.outvars[output]])
         if not eqns or eqns[0].primitive.name != "broadcast_in_dim":
@@ -140,16 +204,21 @@ class FreshState:
 
 
 def _abstract(params: Params) -> Params:
-    """Without shardings, which a mark need not fit, and behind which a broadcast would be hidden."""
+    """Returns the shapes and dtypes of `params`, without their shardings.
+
+    A mark need not divide evenly among the shards. Sharding would also add equations to the jaxpr
+    of `init`, which would hide the broadcast that `FreshState` looks for.
+    """
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape_of(x), jax.typeof(x).dtype), params)
 
 
 def _as_from_init(path: KeyPath) -> KeyPath:
-    """Without the key that names the frozen rows, which may differ from `init`'s."""
+    """Returns `path` without the key that `freeze_rows` adds, which may differ from that of `init`."""
     return tuple(x for x in path if not str(getattr(x, "key", "")).startswith(FROZEN_KEY))
 
 
 def _record_holders(state: State) -> Iterator[PendingSteps | None]:
+    """Yields for each leaf of `state` the `PendingSteps` whose records the leaf holds, or `None`."""
     for node in jax.tree.leaves(state, is_leaf=has_pending_steps):
         if has_pending_steps(node):
             for path, _ in jax.tree.leaves_with_path(node):

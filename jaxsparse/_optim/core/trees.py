@@ -1,4 +1,9 @@
-"""Walking trees that mix dense arrays, SparseRows, BCOO and None, with errors that name the leaf."""
+"""Walks trees that mix dense arrays, `SparseRows`, BCOO and `None`, with errors that name the leaf.
+
+A `SparseRows` is the gradient or update of a dense table. A BCOO is a parameter that is itself a
+sparse matrix, or the gradient of one. Optimizers treat a BCOO as the dense array of its stored
+values.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,20 +21,38 @@ BCOO_FOR_DENSE = "For a dense table, convert it: jaxsparse.SparseRows.from_bcoo(
 
 
 def holds_bcoo(tree: Tree) -> bool:
+    """Returns whether any leaf of `tree` is a BCOO."""
     return any(map(is_bcoo, jax.tree.leaves(tree, is_leaf=is_leaf)))
 
 
 def is_leaf(x: object) -> bool:
+    """Returns whether `x` is `None`, a `SparseRows` or a BCOO, each of which counts as one leaf."""
     return x is None or isinstance(x, SparseRows | BCOO)
 
 
 def map_params(f: Callable[[jax.Array], Tree], params: Tree) -> Tree:
-    """`jax.tree.map`, in which a BCOO stands for its stored values."""
+    """Maps a function over parameters.
+
+    Args:
+        f: A function of an array. For a BCOO it is given the stored values.
+        params: The parameters.
+
+    Returns:
+        A tree like `params`, with the result of `f` in place of each array or BCOO.
+    """
     return jax.tree.map(lambda p: f(stored(p)), params, is_leaf=is_bcoo)
 
 
 class Gradients:
-    """The leaves of a tree of gradients or updates. A leaf that has none is `None`."""
+    """Flattens a tree of gradients or updates, and matches other trees to it.
+
+    Args:
+        tree: A tree of dense arrays, `SparseRows`, BCOO and `None`.
+
+    Attributes:
+        leaves: The gradients, in order. A BCOO is replaced by its stored values. A missing gradient
+            is `None`, and so is the float0 gradient of an integer parameter.
+    """
 
     def __init__(self, tree: Tree) -> None:
         self._structure: TreeDef
@@ -39,9 +62,11 @@ class Gradients:
         self.leaves = [None if _is_float0(leaf) else stored(leaf) for leaf in self._given]
 
     def name(self, index: int) -> str:
+        """Returns the path of the leaf at `index` as text, for errors."""
         return _name(self._paths[index])
 
     def check_floats(self) -> None:
+        """Raises a TypeError if a dense gradient is neither floating-point nor complex."""
         for i, leaf in enumerate(self.leaves):
             if leaf is None or is_sparse(leaf):
                 continue
@@ -53,7 +78,20 @@ class Gradients:
                 )
 
     def align(self, other: Tree, what: str) -> list[Any]:
-        """The part of `other` at each leaf."""
+        """Flattens another tree to match the gradients.
+
+        Args:
+            other: A tree like the gradients. It may have a whole subtree where a gradient is
+                `None`.
+            what: What `other` holds, such as "parameter" or "state", for errors.
+
+        Returns:
+            The part of `other` at each of `leaves`.
+
+        Raises:
+            ValueError: If the trees do not match.
+            TypeError: If `what` is "parameter", and a dense parameter has a BCOO gradient.
+        """
         try:
             parts = self._structure.flatten_up_to(other)
         except (ValueError, TypeError):
@@ -76,6 +114,17 @@ class Gradients:
     def check_shape(
         self, index: int, found: tuple[int, ...], what: str, expected: tuple[int, ...] | None = None
     ) -> None:
+        """Checks the shape of an array that goes with one gradient.
+
+        Args:
+            index: The gradient's position in `leaves`.
+            found: The array's shape.
+            what: What the array is, such as "parameter" or "state", for the error.
+            expected: The shape that the array must have. By default, the gradient's shape.
+
+        Raises:
+            ValueError: If the shapes differ.
+        """
         leaf = self.leaves[index]
         shape = shape_of(leaf)
         if found != (shape if expected is None else expected):
@@ -96,10 +145,19 @@ class Gradients:
             )
 
     def unflatten(self, leaves: Iterable[Any]) -> Tree:
+        """Returns a tree like the gradients that holds `leaves`."""
         return self._structure.unflatten(leaves)
 
     def as_updates(self, leaves: Iterable[Any]) -> Tree:
-        """A tree like this one. A BCOO gets zeros for indices, since optax.apply_updates adds them."""
+        """Builds the tree of updates that a transformation returns.
+
+        Args:
+            leaves: The update for each gradient, or `None` to pass the gradient through.
+
+        Returns:
+            A tree like the gradients. The update for a BCOO is a BCOO whose indices are zeros,
+            because `optax.apply_updates` adds the indices to the parameter's along with the values.
+        """
 
         def restore(given: Any, new: Any) -> Any:
             if isinstance(given, BCOO):
@@ -109,6 +167,7 @@ class Gradients:
         return self.unflatten(map(restore, self._given, leaves))
 
     def _describe_mismatch(self, other: Tree, what: str) -> str:
+        """Returns an error message that names the first place where `other` differs in structure."""
         pairs = jax.tree.flatten_with_path(other, is_leaf=is_leaf)[0]
         theirs = [path for path, leaf in pairs if leaf is not None]
         fix = "Give gradients the tree that tx.init was given, with None for a leaf that has none."
@@ -122,13 +181,14 @@ class Gradients:
                 )
             return f"There is a gradient at {_name(path)}, but no {what}. {fix}"
         for path in theirs:
-            if not any(path[: len(own)] == own for own in self._paths):
+            if not any(path[: len(prefix)] == prefix for prefix in self._paths):
                 return f"There is a {what} at {_name(path)}, but no gradient. {fix}"
         structure = jax.tree.structure(other, is_leaf=is_leaf)
         return f"The gradients' tree is {self._structure}, but the {what}'s is {structure}. {fix}"
 
 
 def shape_of(leaf: Any) -> tuple[int, ...]:
+    """Returns the shape of an array or of a BCOO's stored values, and `()` for what has no shape."""
     leaf = stored(leaf)
     return tuple(leaf.shape) if hasattr(leaf, "shape") else ()
 

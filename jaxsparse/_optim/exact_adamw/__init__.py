@@ -1,4 +1,8 @@
-"""AdamW whose absent rows are owed their steps, and get them just before they are read."""
+"""Implements AdamW that gives dense AdamW's parameters while a step visits only the touched rows.
+
+The steps that an untouched row skips stay pending, and are applied just before the row is read.
+skipped_steps.py explains the method, and the terms record, history, clock and sweep.
+"""
 
 from typing import NamedTuple
 
@@ -45,13 +49,14 @@ def _exact_adamw(
     corrections: tuple[Array, Array],
     rate: Array,
     weight_decay: Array,
-    **owed: Array,
+    **shared: Array,
 ) -> tuple[Array, Array, Array, Array]:
-    change, mu, nu, record = skipped_steps.apply_owed(grad, mu, nu, record, **owed, ahead=1)
+    """Catches rows up and then takes one AdamW step. `shared` has the arguments of `apply_pending`."""
+    change, mu, nu, record = skipped_steps.apply_pending(grad, mu, nu, record, **shared, ahead=1)
     mu, nu = b1.blend(mu, grad), b2.blend(nu, grad**2)
-    direction = mu / corrections[0] / (jnp.sqrt(nu / corrections[1]) + owed["eps"])
-    decay = jnp.where(skipped_steps.decays(record, owed["period"]), weight_decay, 0)
-    weights = owed["param"].reshape(grad.shape) + change
+    direction = mu / corrections[0] / (jnp.sqrt(nu / corrections[1]) + shared["eps"])
+    decay = jnp.where(skipped_steps.decays(record, shared["period"]), weight_decay, 0)
+    weights = shared["param"].reshape(grad.shape) + change
     return change - rate * (direction + decay * weights), mu, nu, record
 
 
@@ -72,7 +77,17 @@ EXACT_ADAMW = Rule(
 
 
 class ExactAdamWState(NamedTuple):
-    """Adam's state, and the bookkeeping of skipped_steps.py."""
+    """Holds Adam's state and the rows' pending steps. Implements `PendingSteps`.
+
+    Attributes:
+        count: The number of steps taken.
+        mu: The first moments, as of each row's last catch-up.
+        nu: The second moments, as of each row's last catch-up.
+        owed: For each parameter, a record of six numbers for each row.
+        history: For each clock time, the run of steps since then, with and without weight decay.
+        clock: The number of steps taken, modulo PERIOD.
+        eps: Adam's ε, which `catch_up` needs and can get only from the state.
+    """
 
     count: Array  # type: ignore[assignment]
     mu: Tree
@@ -116,21 +131,33 @@ def exact_adamw(
     weight_decay: Rate = 1e-4,
     mask: Mask = None,
 ) -> SparseTransformation:
-    """The parameters of dense `optax.adamw`, at the cost of the touched rows.
+    """Builds an AdamW that gives the parameters of dense `optax.adamw` at the cost of the touched rows.
 
-    An absent row is left behind, and `catch_up` applies all the steps that it missed at once. Call
-    that on the rows that a batch will read, before the gradient, and on every row before evaluating.
-    `update` itself catches up a touched row. A gradient of `None` is a dense one of zeros.
+    Dense AdamW goes on moving and decaying a row whose gradient is zero. This optimizer leaves such
+    steps pending, and `catch_up` applies all of a row's pending steps at once. Call `catch_up` on
+    the rows that a batch will read before computing the gradient, and on every row before
+    evaluating. `update` catches up the rows that it touches by itself. A gradient of `None` counts
+    as a dense gradient of zeros.
 
-    It must come last in a chain, and needs b2 of about b1^1.4 or more. Betas that are traced cannot
-    be refused, so a row that waits too long under such betas becomes NaN. Only the place of ε is
-    approximate: a catch-up is within 1e-3 at the default betas, unless gradients are below 1e-5 in
-    the first fifty steps. docs/exact-adamw.md has the bounds.
+    The optimizer must come last in a chain, and needs b2 of about b1^1.4 or more. Traced betas
+    cannot be checked, so under unsuitable ones a row that waits too long becomes NaN.
 
-    The state is Adam's, six numbers a row, and a history of fixed size. The arguments are those of
-    `adamw`; `mask` is read by `init`.
+    Only the effect of ε is approximate. At the default betas a catch-up is accurate to 1e-3, unless
+    gradients are below 1e-5 in the first fifty steps. docs/exact-adamw.md has the bounds.
 
     AdamW is from Loshchilov and Hutter, "Decoupled Weight Decay Regularization", ICLR 2019.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay rate of the first moment.
+        b2: The decay rate of the second moment.
+        eps: Added to the root of the second moment.
+        weight_decay: A number or a schedule.
+        mask: Which parameters decay: a tree of booleans, or a function of the parameters that
+            returns one. Only `init` reads it.
+
+    Returns:
+        A transformation whose state is Adam's, six more numbers a row, and a history of fixed size.
 
     >>> tx, table = jaxsparse.exact_adamw(0.5, weight_decay=0.5), jnp.ones(2)
     >>> updates, state = tx.update(jaxsparse.SparseRows([1], [0.0], (2,)), tx.init(table), table)
@@ -152,6 +179,7 @@ def exact_adamw(
         dtype = jnp.result_type(jnp.float32, *leaves)
 
         def records(moment: Array, decays: bool) -> Array:
+            # An anchor of PERIOD is time 0 in the half of the history that has no weight decay.
             record = jnp.array([*SkippedSteps(), 0 if decays else PERIOD], moment.dtype)
             return fresh_state(owed_slot._replace(init=record), moment)
 
@@ -185,38 +213,40 @@ def exact_adamw(
             Step(EXACT_ADAMW, hyper), updates, params, trees, Epilogue()
         )
 
+        # Append this step to every run in the history, and start an empty run at the new time.
         decays = jnp.where(jnp.arange(2 * PERIOD)[:, None] < PERIOD, decay, 0)
         run = SkippedSteps.of_columns(state.history).then(
             SkippedSteps.of_step(rate, decays, b1, b2, *corrections)
         )
-        own_eps = jnp.asarray(eps, state.eps.dtype)
-        run = skipped_steps.refuse_slow_fading(run, own_eps)
+        stored_eps = jnp.asarray(eps, state.eps.dtype)
+        run = skipped_steps.refuse_slow_fading(run, stored_eps)
         history = jnp.concatenate(run, axis=1).astype(state.history.dtype)
         history = history.at[jnp.stack([clock, clock + PERIOD])].set(
             jnp.array([SkippedSteps()], history.dtype)
         )
-        # A dense step has just moved every anchor of its leaf.
+        # A leaf with a dense gradient needs no sweep, since the step has caught up all its rows.
         owed = grads.unflatten(
             _sweep(records, history, clock) if is_sparse(grad) else records
             for grad, records in zip(grads.leaves, grads.align(owed, "state"), strict=True)
         )
-        return updates, ExactAdamWState(count, mu, nu, owed, history, clock, own_eps)
+        return updates, ExactAdamWState(count, mu, nu, owed, history, clock, stored_eps)
 
     return sparse_transformation(init, update, must_be_last="exact_adamw")
 
 
 def catch_up(params: Params, state: State, rows: Tree = None) -> tuple[Params, State]:
-    """Applies the steps that rows have missed under `exact_adamw`.
+    """Applies the steps that rows have skipped under `exact_adamw`.
 
     Args:
         params: The parameters.
         state: The state of `exact_adamw`, or of a chain or wrapper that holds it.
-        rows: A tree like `params`, such as `rows_read` gives: at each table an array of ids, or a
-            tuple of them for several sparse dimensions, and `None` where nothing is needed. Ids may
-            repeat, and -1 is padding. By default, every row of every leaf.
+        rows: The rows to catch up, as a tree like `params`, such as `rows_read` returns. At each
+            table it has an array of ids, or a tuple of arrays for several sparse dimensions. It has
+            `None` where nothing is needed. Ids may repeat, and -1 is padding. By default, every row
+            of every parameter is caught up.
 
     Returns:
-        The parameters and the state. Under jit with donation, both change in place.
+        The new `(params, state)`. Under jit with donation, both change in place.
 
     >>> tx, table = jaxsparse.exact_adamw(0.5, weight_decay=0.5), jnp.ones(3)
     >>> _, state = tx.update(jaxsparse.SparseRows([], [], (3,)), tx.init(table), table)
@@ -228,7 +258,7 @@ def catch_up(params: Params, state: State, rows: Tree = None) -> tuple[Params, S
     places = [i for i, node in enumerate(nodes) if isinstance(node, ExactAdamWState)]
     if not places:
         raise ValueError(
-            "This state holds no exact_adamw, and other optimizers leave no row behind. "
+            "This state holds no exact_adamw, and other optimizers have no steps to catch up. "
             "The order is catch_up(params, state, rows)."
         )
     with _backend.use_mesh_of(params):
@@ -236,26 +266,30 @@ def catch_up(params: Params, state: State, rows: Tree = None) -> tuple[Params, S
             if rows is None:
                 _check_history(nodes[i].history)
             mu = nodes[i].mu
-            own, nodes[i] = _catch_up(_unless_masked(mu, params, mu), nodes[i], rows)
-            params = _unless_masked(mu, own, params)
+            caught_up, nodes[i] = _catch_up(_unless_masked(mu, params, mu), nodes[i], rows)
+            params = _unless_masked(mu, caught_up, params)
     return params, structure.unflatten(nodes)
 
 
-def _unless_masked(mu: Tree, own: Tree, others: Tree) -> Tree:
-    """`own`, but `others` where a partition has masked `mu`, which it may do to a whole subtree."""
+def _unless_masked(mu: Tree, chosen: Tree, others: Tree) -> Tree:
+    """Returns `chosen`, but with the subtree of `others` wherever `optax.partition` has masked `mu`."""
 
     def is_masked(x: Tree) -> bool:
         return isinstance(x, optax.MaskedNode)
 
     return jax.tree.map(
         lambda x, a, b: b if is_masked(x) else a,
-        *(mu, own, others),
+        *(mu, chosen, others),
         is_leaf=lambda x: x is None or is_masked(x),
     )
 
 
 def _check_history(history: Array) -> None:
-    """Where an error can be raised, and before a pass that dwarfs this one, says why NaN would come."""
+    """Raises an explanation if catching up would give NaN. Does nothing under jit.
+
+    The check waits for the device, so it is made only before a pass over every row, which costs far
+    more.
+    """
     refused = jnp.isnan(SkippedSteps.of_columns(history).pull).any()
     if not is_traced(refused) and refused:
         raise ValueError(
@@ -266,10 +300,12 @@ def _check_history(history: Array) -> None:
 
 
 def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree, ExactAdamWState]:
+    """Catches up the parameters that belong to one `ExactAdamWState`."""
     structure: TreeDef
     pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_leaf)
     leaves = [leaf for _, leaf in pairs]
     mu, nu, owed = map(structure.flatten_up_to, (state.mu, state.nu, state.owed))
+    # An Ellipsis stands for every row of a parameter.
     wanted = [...] * len(leaves) if rows is None else spread(rows, params, is_leaf, "rows")
     step = Step(skipped_steps.CATCH_UP, {"eps": state.eps, **_timing(state.history, state.clock)})
     changes: list[Array | SparseRows | None] = [None] * len(leaves)
@@ -301,7 +337,7 @@ def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree,
 
 
 def _entries(ids: Tree, table: Array, name: str) -> Entries:
-    """Entries of zeros for whole rows, which are what the records are kept for."""
+    """Returns a gradient of zeros for the rows in `ids`. An id of a single entry selects its row."""
     indices = stacked(ids, table.shape, f"rows{name}")
     k = min(indices.shape[-1], max(table.ndim - 1, 1))
     indices = indices[..., :k].reshape(-1, k)
@@ -310,6 +346,7 @@ def _entries(ids: Tree, table: Array, name: str) -> Entries:
 
 
 def _sweep(records: Array, history: Array, clock: Array) -> Array:
+    """Returns a table's records after sweeping the block of rows whose turn it is."""
     count = count_rows(records.shape[:-1])
     start, size = skipped_steps.swept_rows(count, clock)
     ids = jnp.minimum(start + jnp.arange(size, dtype=jnp.int32), count)
@@ -319,4 +356,5 @@ def _sweep(records: Array, history: Array, clock: Array) -> Array:
 
 
 def _timing(history: Array, clock: Array) -> Hyper:
+    """Returns the hyperparameters with which a rule looks up a row's pending steps."""
     return {"history": history, "clock": clock, "period": float(PERIOD)}

@@ -1,30 +1,57 @@
-"""What dense AdamW does to a row over steps in which it has no gradient, and how to keep track of it.
+"""Tracks the AdamW steps that a table's rows have skipped, and applies them later in constant time.
 
-**A run of skipped steps** acts on every entry of the row alike, so five numbers describe it:
+Dense AdamW changes a row of a table even in a step where the row's gradient is zero: the weights w
+decay, the momentum m goes on moving them, and both moments m and v fade. Doing that for every row
+would cost as much as a dense step. `exact_adamw` therefore skips such a row. The skipped steps stay
+*pending* until the row is next needed, and are then applied together, which is called
+*catching up*.
+
+## Five numbers describe any run of skipped steps
+
+Take m and v as they were before a run of skipped steps. Step t of the run multiplies w by
+1 − rate·decay, and adds
+
+    −a · q · m / (√v + ε·q),  with a = rate · B1 / c1 and q = √(c2 / B2).
+
+Here c1 and c2 are Adam's bias corrections at step t, and B1 and B2 are the products of b1 and of b2
+over the run up to t. Neither a nor q depends on the row. If the q beside ε is replaced by its mean
+over the run, the steps add up to
 
     w += shrink·w − pull · m / (√v + ε·pull/weight)        m *= keep1        v *= keep2
 
-`shrink` is the weight decay. `pull` sums the steps that the fading momentum takes, and `weight` is
-the same sum without the fading of √v, which says how large ε has become beside it. Two runs compose
-into one, by `SkippedSteps.then`.
+`SkippedSteps` holds these five numbers and defines each. Two consecutive runs compose into one, by
+`SkippedSteps.then`, so a run of any length under any schedule takes the same space.
 
-**Only the place of ε is approximate.** In each step it counts q times, where q grows as √v fades,
-and pull/weight is the mean of q. `_denominator` also allows for how q is spread about that mean. No
-record says, so the spread is estimated from the betas, as it would be under a constant rate.
+Replacing the q beside ε is the only approximation, and it matters only where √v is not much larger
+than ε. `_denominator` reduces the error by allowing for the spread of q around its mean.
 
-**The history** has a row for each time on a clock of PERIOD steps: the run from then until now.
-Every step appends itself to all of them. So a row of the table need only remember when it was last
-up to date, its *anchor*, and can look up what it is owed.
+## Each row finds its run in a shared history
 
-**A record** is needed since the clock wraps, and a rare row may wait longer than PERIOD. Each row's
-record holds an anchor, and the run that the row was already owed at that time. Every step sweeps a
-few rows, in turn: it folds the history since their anchors into their records, and moves the anchors
-to the present. All rows are swept every PERIOD / 2 steps, so the clock overtakes none.
+Updating a run for every row in every step would again take time in proportion to the table. So all
+rows share one *history*. The *clock* counts steps modulo PERIOD, and entry t of the history is the
+run from clock time t to the present. Each step appends itself to every entry, and empties the entry
+for the new time. A row then only has to remember one clock time, its *anchor*, to look up the steps
+since. The history has a second half that leaves out weight decay. A row that must not decay adds
+PERIOD to its anchor, and so reads that half.
 
-**A paused row**, which `freeze_rows` makes, has -1 - anchor in place of its anchor. Its record stands
-still, and it is not caught up. When it runs again it is owed what it was owed before.
+## Sweeping lets a row wait longer than the history
 
-Changing the record's columns or PERIOD changes a stored format. csrc/exact_rules.h has the kernels.
+When the clock wraps around, it reuses the history's entries, but a rare row may wait for more than
+PERIOD steps. So each row has a *record* of six numbers: the run that was already pending at its
+anchor, and the anchor. The row's pending steps are that run followed by `history[anchor]`.
+
+Each step *sweeps* a few rows, in rotation: it folds `history[anchor]` into their records, and moves
+their anchors to the present. Sweeping touches no weights or moments. Every row is swept once in
+PERIOD / 2 steps, so no entry of the history is reused while a row still refers to it.
+
+## A paused row collects no steps
+
+`freeze_rows` takes rows out of training by *pausing* their records, which then hold −1 − anchor in
+place of the anchor. Sweeping and catching up both leave a paused row alone. When the row is
+resumed, it has the same pending steps as when it was paused.
+
+Checkpoints hold records and the history, so PERIOD and the order of the columns must not change.
+The C++ form of catching up is in _backend/kernels/csrc/rules/exact.h.
 """
 
 import math
@@ -38,22 +65,37 @@ from jax.typing import ArrayLike
 
 from ..._backend import Rule, Slot, where
 
-# Part of the saved state's format. Anchors from PERIOD on belong to rows without weight decay.
+# The number of steps after which the clock wraps around.
 PERIOD = 4096
 _TINY = float(np.finfo(np.float32).tiny)
-# Two-point Gauss-Laguerre quadrature, for a sum over steps that fade as b1 does: the weight of its
-# later point, and how far apart the two lie, in mean lives.
+# The steps of a run count for exponentially less with age, by a factor of b1 each. Two-point
+# Gauss-Laguerre quadrature approximates such a sum by an early and a late step. These are the weight
+# of the late one, and the distance between the two in units of the exponential's mean lifetime.
 _LATE, _APART = (2 - math.sqrt(2)) / 4, 2 * math.sqrt(2)
-# Momentum must have faded to _TOLERANCE beside √v before ε overtakes the √v of a gradient of 1.
-# Later steps are shaped by ε alone, and no mean and spread describe them. A larger ε than the
-# default overtakes it sooner whatever the betas, which is no reason to refuse them.
+# Once √v has faded below ε, the size of a step is set by ε alone, and the approximation fails. For a
+# gradient of 1, m / √v must have faded to _TOLERANCE by then, so that those steps are negligible.
+# The test caps ε at _USUAL_EPS: a larger ε is reached sooner under any betas, which is no reason to
+# refuse the betas.
 _TOLERANCE, _USUAL_EPS = 1e-3, 1e-8
 
 
 class SkippedSteps(NamedTuple):
-    """Its methods use operators alone, so the fields may be any framework's arrays."""
+    """Describes what a run of steps with zero gradient does to a row. The defaults are the empty run.
 
-    shrink: Any = 0.0  # The product of the decay factors, less 1, which keeps its small digits.
+    The methods use only operators, so the fields may be numbers, JAX arrays or torch tensors. The
+    module's docstring defines a and q.
+
+    Attributes:
+        shrink: The product of the weight decay factors, less 1. Leaving out the 1 keeps the
+            precision of a product that is close to 1.
+        pull: The sum of a·q over the steps, each term multiplied by the decay factors of later
+            steps.
+        weight: The same sum of a alone, so that `pull / weight` is the weighted mean of q.
+        keep1: The product of b1 over the steps, which is the fraction of m that remains.
+        keep2: The product of b2 over the steps, which is the fraction of v that remains.
+    """
+
+    shrink: Any = 0.0
     pull: Any = 0.0
     weight: Any = 0.0
     keep1: Any = 1.0
@@ -61,14 +103,27 @@ class SkippedSteps(NamedTuple):
 
     @classmethod
     def of_step(cls, rate: Any, decay: Any, b1: Any, b2: Any, c1: Any, c2: Any) -> "SkippedSteps":
+        """Returns the run that consists of one step.
+
+        Args:
+            rate: The step's learning rate.
+            decay: The step's weight decay.
+            b1: The decay rate of m.
+            b2: The decay rate of v.
+            c1: The bias correction of m, which is 1 − b1^t at step t.
+            c2: The bias correction of v, which is 1 − b2^t at step t.
+        """
         weight = rate * b1 / c1
         return cls(-rate * decay, weight * (c2 / b2) ** 0.5, weight, b1, b2)
 
     @classmethod
     def of_columns(cls, array: Any) -> "SkippedSteps":
+        """Reads runs from the first five columns of `array`. Each field keeps a last axis of size 1."""
         return cls(*(array[..., i : i + 1] for i in range(len(cls._fields))))
 
     def then(self, later: "SkippedSteps") -> "SkippedSteps":
+        """Returns the single run that has the effect of this run followed by `later`."""
+        # `later` starts from moments that have already faded, which scales its m / √v by this much.
         gain = self.keep1 / (self.keep2 + _TINY) ** 0.5
         return SkippedSteps(
             self.shrink + later.shrink + self.shrink * later.shrink,
@@ -79,16 +134,29 @@ class SkippedSteps(NamedTuple):
         )
 
 
-RECORD = (*SkippedSteps(), 0.0)  # A row that is owed nothing, anchored at time 0.
+RECORD = (*SkippedSteps(), 0.0)  # The initial record: no pending steps, anchored at time 0.
 
 
 def check_betas(b1: float, b2: float, eps: float = _USUAL_EPS) -> None:
+    """Checks that skipped steps die out fast enough under these betas to be summed accurately.
+
+    Each skipped step multiplies m / √v by b1 / √b2, so that ratio must be safely below 1.
+
+    Args:
+        b1: The decay rate of m.
+        b2: The decay rate of v.
+        eps: Adam's ε. With 0, only b1² < b2 is checked.
+
+    Raises:
+        ValueError: If the steps die out too slowly, or not at all.
+    """
     if not b1**2 < b2:
         raise ValueError(
             f"Exact AdamW needs b1² < b2, but b1 is {b1} and b2 is {b2}: the steps of an absent row "
             "would not die out. Raise b2, lower b1, or use lazy AdamW."
         )
     if eps > 0 and b2 < 1:
+        # The number of steps in which √v fades from 1 to ε.
         steps = 2 * math.log(min(eps, _USUAL_EPS)) / math.log(b2)
         if steps < PERIOD and (b1**2 / b2) ** (steps / 2) > _TOLERANCE:
             raise ValueError(
@@ -99,37 +167,62 @@ def check_betas(b1: float, b2: float, eps: float = _USUAL_EPS) -> None:
 
 
 def refuse_slow_fading(run: SkippedSteps, eps: Array) -> SkippedSteps:
-    """`check_betas` for betas that are traced, so cannot raise: NaN for the runs that it would refuse."""
+    """Returns `run` with a `pull` of NaN wherever the momentum has outlasted √v.
+
+    This stands in for `check_betas` when the betas are traced and no error can be raised. A row
+    that catches up with such a run becomes NaN, where it would otherwise be silently inaccurate.
+    """
     root = jnp.sqrt(run.keep2 + _TINY)
     beyond = (root < jnp.minimum(eps, _USUAL_EPS)) & (run.keep1 > _TOLERANCE * root)
     return run._replace(pull=jnp.where(beyond, jnp.nan, run.pull))
 
 
 def swept_rows(table_rows: int, clock: Any) -> tuple[Any, int]:
-    """The first of the rows whose anchors move at this time, and how many, some past the table."""
+    """Chooses the block of consecutive rows that a step sweeps.
+
+    Args:
+        table_rows: The number of rows in the table.
+        clock: The clock time after the step.
+
+    Returns:
+        The first row of the block, and the block's size, which does not depend on `clock`. The
+        block may lie partly or wholly past the end of the table.
+    """
     count = -(-table_rows // (PERIOD // 2))
     return clock % (PERIOD // 2) * count, count
 
 
 def decays(record: Array, period: Array | int) -> Array:
+    """Returns whether each record's row has weight decay, whether or not the row is paused."""
     anchor = record[..., -1:]
     return (anchor < period) & (anchor >= -period)
 
 
 def restarted(record: Array, clock: Array) -> Array:
-    """The record of a new row, which is owed nothing. It decays and is paused if this one does and is."""
+    """Returns a record with no pending steps, keeping `record`'s decay and paused flags."""
     new = _anchored(SkippedSteps(), record, clock, PERIOD)
     return _with_anchor(new, jnp.where(_is_paused(record), record, new)[..., -1:])
 
 
 @jax.jit
 def swept(record: Array, history: Array, clock: Array) -> Array:
+    """Returns `record` with the steps since its anchor folded in, and anchored at `clock`."""
     return _sweep(record, record, history=history, clock=clock, period=PERIOD)[1]
 
 
 @jax.jit
 def with_paused(record: Array, paused: ArrayLike, history: Array, clock: Array) -> Array:
-    """The record, paused from now on or else running. `paused` broadcasts against its anchor."""
+    """Pauses some records and resumes the others, keeping the steps that are already pending.
+
+    Args:
+        record: Records, of shape `[..., 6]`.
+        paused: Booleans that broadcast to `[..., 1]`, true for the rows to pause.
+        history: The shared history.
+        clock: The present clock time.
+
+    Returns:
+        The new records.
+    """
     now = _anchored(SkippedSteps(), record, clock, PERIOD)[..., -1:]
     stopped = jnp.where(_is_paused(record), record[..., -1:], -1 - now)
     return _with_anchor(swept(record, history, clock), where(paused, stopped, now))
@@ -143,7 +236,9 @@ def _with_anchor(record: Array, anchor: Array) -> Array:
     return jnp.concatenate([record[..., :-1], anchor], axis=-1)
 
 
-def _owed(record: Array, history: Array) -> SkippedSteps:
+def _pending(record: Array, history: Array) -> SkippedSteps:
+    """Returns all of a row's pending steps: the record's run, then the steps since its anchor."""
+    # On a mesh with explicit axes, JAX must be told how to shard the result of a gather.
     placed = jax.typeof(record).sharding
     sharding = placed if placed.mesh.explicit_axes else None
     anchors = record[..., -1].astype(jnp.int32)
@@ -152,15 +247,29 @@ def _owed(record: Array, history: Array) -> SkippedSteps:
 
 
 def _anchored(run: SkippedSteps, record: Array, clock: Array, period: Array | int) -> Array:
+    """Returns a running record that holds `run`, is anchored at `clock`, and decays as `record` does."""
     anchor = jnp.where(decays(record, period), clock, clock + period).astype(record.dtype)
     return jnp.concatenate([jnp.full_like(anchor, 0) + x for x in (*run, anchor)], axis=-1)
 
 
 def _denominator(nu: Array, run: SkippedSteps, latest: SkippedSteps, eps: Array) -> Array:
-    """√v + ε·q, averaged over an early and a late q whose mean is the run's. `latest` is one step."""
+    """Returns the divisor of `pull · m`, which is a refinement of √v + ε·pull/weight.
+
+    The exact move is a sum of q / (√v + ε·q) over the steps. This function replaces the many values
+    of q by two, an early and a late one, whose weighted mean is the run's. A record does not hold
+    the spread of q, so the distance between the two is estimated from the betas, as it would be
+    under a constant learning rate.
+
+    Args:
+        nu: v before the run.
+        run: The pending steps.
+        latest: The run of the most recent step alone, whose `keep1` and `keep2` are the betas.
+        eps: Adam's ε.
+    """
     usable = (latest.keep1 > 0) & (latest.keep1 < 1) & (latest.keep2 > 0)
     b1, b2 = jnp.where(usable, latest.keep1, 0.5), jnp.where(usable, latest.keep2, 1)
-    # How much v fades in a standard deviation of the steps' ages, which is less in a short run.
+    # `fading` is how much v fades over one standard deviation of the steps' ages. A short run cuts
+    # off the distribution of ages, and the factor with `cut` narrows the deviation to match.
     cut = jnp.sqrt(jnp.minimum(run.keep1 / b1, 1) + _TINY)
     fading = (1 - b2) / b2 * jnp.sqrt(b1) / (1 - b1) * ((1 - cut) / (1 + cut))
     squares_apart = _APART * fading * (1 + 2 * fading)
@@ -169,12 +278,13 @@ def _denominator(nu: Array, run: SkippedSteps, latest: SkippedSteps, eps: Array)
     apart = jnp.minimum(apart, 4 * mean)  # Keeps the early q positive.
     early, late = mean - _LATE * apart, mean + (1 - _LATE) * apart
     zero = early * (late / jnp.where(mean == 0, 1, mean))
-    # (√v + ε·early)·(√v + ε·late) / (√v + ε·zero), in a form that cannot overflow.
+    # Over a common denominator, the two terms give (√v + ε·early)·(√v + ε·late) / (√v + ε·zero).
+    # That quotient is written out below in a form that cannot overflow.
     root, bend = jnp.sqrt(nu), eps * (early - zero) * (eps * (late - zero))
     return root + eps * (early + late - zero) + bend / (root + (eps * zero + _TINY))
 
 
-def apply_owed(
+def apply_pending(
     _: Array,
     mu: Array,
     nu: Array,
@@ -187,13 +297,31 @@ def apply_owed(
     period: Array,
     ahead: int = 0,
 ) -> tuple[Array, Array, Array, Array]:
-    """`ahead` is how far the clock is ahead of the history: by one during a step."""
-    run, param = _owed(record, history), param.reshape(mu.shape)
+    """Catches rows up by applying their pending steps. This is the rule of `CATCH_UP`.
+
+    Args:
+        _: The gradient, which every rule takes and this rule ignores.
+        mu: The rows' m.
+        nu: The rows' v.
+        record: The rows' records.
+        param: The rows' weights.
+        history: The shared history.
+        eps: Adam's ε.
+        clock: The clock time at which to anchor the new records.
+        period: PERIOD.
+        ahead: How many steps `clock` is ahead of `history`. It is 1 inside an optimizer step, which
+            has advanced the clock but has yet to append itself to the history.
+
+    Returns:
+        The change to the weights, the new m and v, and records with no pending steps. Paused rows
+        come back unchanged.
+    """
+    run, param = _pending(record, history), param.reshape(mu.shape)
     latest = history.at[((clock - 1 - ahead) % period).astype(jnp.int32)].get(mode="clip")
     root = _denominator(nu, run, SkippedSteps(*latest), eps)
     change = run.shrink * param - run.pull * mu / jnp.where(root == 0, 1, root)
     new = change, run.keep1 * mu, run.keep2 * nu, _anchored(SkippedSteps(), record, clock, period)
-    if ahead:  # No step touches a paused row.
+    if ahead:  # `freeze_rows` keeps paused rows out of an optimizer step, so none needs protecting.
         return new
     old: tuple[ArrayLike, ...] = -0.0, mu, nu, record  # Adding -0.0 changes no bit.
     paused = _is_paused(record)
@@ -204,13 +332,15 @@ def apply_owed(
 def _sweep(
     grad: Array, record: Array, *, history: Array, clock: Array, period: Array | int
 ) -> tuple[Array, Array]:
-    folded = _anchored(_owed(record, history), record, clock, period)
+    """Folds the steps since each running record's anchor into it. `grad` is passed through unused."""
+    folded = _anchored(_pending(record, history), record, clock, period)
     return grad, jnp.where(_is_paused(record), record, folded)
 
 
+# The state array that holds the records. Checkpoints know it by the name "owed".
 OWED = Slot("owed", per="row", init=np.array(RECORD), width=len(RECORD))
 CATCH_UP = Rule(
-    apply_owed,
+    apply_pending,
     slots=(Slot("mu"), Slot("nu"), OWED),
     hyper={"eps": 1, "clock": 1, "period": 1, "history": None},
     kernel="catch_up",

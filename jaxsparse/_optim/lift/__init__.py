@@ -1,4 +1,7 @@
-"""Making stock optax transformations lazy, alone or in a chain."""
+"""Makes stock optax transformations lazy, so that they step only the rows that a gradient touches.
+
+This module has `lift` and `chain`. update.py explains the method.
+"""
 
 from typing import Any
 
@@ -21,12 +24,21 @@ _PASS_PARAMS = (
 
 
 def lift(tx: optax.GradientTransformation) -> SparseTransformation:
-    """Makes a stock optax transformation lazy, keeping its state tree.
+    """Makes a stock optax transformation lazy, keeping the structure of its state.
 
-    The touched rows of a sparse leaf, and their state, get what `tx` would give them for the dense
-    gradient. All other rows keep every bit. If that result would depend on untouched rows, as in
-    `lamb`, or `tx` defers updates, as `MultiSteps` does, `update` raises with the reason when it is
-    traced. A jaxsparse transformation comes back unchanged.
+    For a sparse gradient, the touched rows and their state get what `tx` would give them for the
+    equivalent dense gradient. All other rows and their state stay bit for bit the same.
+
+    Some transformations cannot be lazy: those whose result depends on untouched rows, such as
+    `optax.lamb`, and those that defer updates, such as `optax.MultiSteps`. For these, `update`
+    raises an error with the reason when it is traced.
+
+    Args:
+        tx: Any optax transformation.
+
+    Returns:
+        A transformation that accepts `SparseRows` gradients. If `tx` comes from jaxsparse, this is
+        `tx` itself.
 
     >>> tx, table = jaxsparse.lift(optax.lion(0.5, weight_decay=0.0)), jnp.zeros(2)
     >>> updates, _ = tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table), table)
@@ -61,10 +73,17 @@ def lift(tx: optax.GradientTransformation) -> SparseTransformation:
 
 
 def chain(*txs: optax.GradientTransformation) -> SparseTransformation:
-    """`optax.chain` of the lifted members, so that stock transformations and ours mix freely.
+    """Chains transformations like `optax.chain`, lifting each stock optax member.
 
-    A wrapper around ours, such as `optax.inject_hyperparams(jaxsparse.adam)`, needs no lifting and
-    gets none, so its rule keeps its kernel.
+    An optax wrapper around a jaxsparse optimizer, such as
+    `optax.inject_hyperparams(jaxsparse.adam)`, already accepts sparse gradients. It is not lifted,
+    so the optimizer keeps its C++ kernel.
+
+    Args:
+        *txs: The transformations, from optax or jaxsparse, in the order in which they apply.
+
+    Returns:
+        A transformation whose state is a tuple of the members' states.
 
     >>> tx, table = jaxsparse.chain(optax.clip(1.0), jaxsparse.sgd(0.5)), jnp.zeros(2)
     >>> tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table))[0].to_dense().tolist()
@@ -80,6 +99,16 @@ def chain(*txs: optax.GradientTransformation) -> SparseTransformation:
 
 
 def lift_if_needed(tx: optax.GradientTransformation, is_last: bool = True) -> SparseTransformation:
+    """Lifts a transformation, but bypasses the lifting for gradients that it handles unaided.
+
+    Args:
+        tx: Any optax transformation.
+        is_last: Whether `tx` ends its chain. If it does not, it must not contain `exact_adamw`.
+
+    Returns:
+        A transformation that accepts `SparseRows` gradients. It chooses between `tx` and `lift(tx)`
+        each time that `update` is traced.
+    """
     lifted = lift(tx)
     if lifted is tx:
         return lifted
@@ -105,10 +134,11 @@ def _works_as_it_is(
     params: Params,
     extra: dict[str, object],
 ) -> bool:
-    """Whether `tx` takes these SparseRows, and gives back SparseRows for the rows that they touch.
+    """Returns whether `tx` accepts these sparse gradients and returns sparse updates for their rows.
 
-    Trying it is safe, since stock code either treats SparseRows rightly or raises. But it would
-    mistreat BCOO, `None` and half precision, which lifting also takes care of.
+    The test is to trace `tx.update`. That is reliable, because stock code either handles a
+    `SparseRows` correctly or raises. It would silently mishandle BCOO, `None` and half precision,
+    however, so gradients with any of those are always left to `lift`.
     """
     leaves = jax.tree.leaves(grads, is_leaf=is_leaf)
     tables = [i for i, leaf in enumerate(leaves) if is_sparse(leaf)]
@@ -123,10 +153,10 @@ def _works_as_it_is(
     try:
         program = _jaxprs.opened(jax.make_jaxpr(rows_updated)(grads))
     except (TypeError, ValueError, NotImplementedError, AttributeError, IndexError):
-        return False  # If the fault is the caller's, the lifted form raises it too.
+        return False  # If the caller's arguments are at fault, the lifted update raises too.
 
     def follows_gradient(rows: _jaxprs.Atom) -> bool:
-        """Not so for `set_to_zero`, whose `zeros_like` touches no row."""
+        """Returns whether `rows` depends on the gradient. `set_to_zero`'s updates touch no row."""
         read = [rows, *(x for eqn in _jaxprs.ancestors(program, [rows]) for x in eqn.invars)]
         return not set(map(id, program.invars)).isdisjoint(map(id, read))
 
@@ -134,7 +164,11 @@ def _works_as_it_is(
 
 
 def _sharded_like(params: Params, state: State) -> State:
-    """Under jit, `zeros_like` does not tell XLA to shard its result like its operand."""
+    """Shards each state array like the parameter whose shape and trailing path it shares.
+
+    Stock optax makes its state with `zeros_like`, which under jit does not tell XLA to shard the
+    result like the operand.
+    """
     tables = [
         (path, p)
         for path, p in jax.tree.leaves_with_path(params)
@@ -142,8 +176,8 @@ def _sharded_like(params: Params, state: State) -> State:
     ]
 
     def placed(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        for own, table in tables:
-            if path[len(path) - len(own) :] == own and shape_of(leaf) == table.shape:
+        for suffix, table in tables:
+            if path[len(path) - len(suffix) :] == suffix and shape_of(leaf) == table.shape:
                 return _backend.shard_like(table, leaf, table.ndim)
         return leaf
 

@@ -1,6 +1,19 @@
-"""Running a program that was traced on whole tables on their touched rows alone.
+"""Evaluates a jaxpr that was traced on whole tables, using only their touched rows.
 
-Every step either gives the touched rows exactly what the dense program would, or refuses.
+Each value in the jaxpr is represented in one of three ways:
+
+- `GatheredRows` stands for an array as long as a table, and holds only the touched rows.
+- `Uniform` stands for a scalar that was broadcast, so that a table-sized constant is never built.
+- Any other value is an ordinary array, and is computed as usual.
+
+Each equation either gives the touched rows exactly what the dense program would, or raises an error
+that says why the transformation cannot be lazy.
+
+Gathered rows end with one extra row, which stands for all the untouched rows. In a gradient that
+row is zero, and it stays correct through any arithmetic on gradients and scalars. So a reduction
+such as a gradient's norm can account for the untouched rows without visiting them. Once parameters
+or state enter a value, its untouched rows differ from each other, and reducing over them is
+refused.
 """
 
 import dataclasses
@@ -19,7 +32,17 @@ from ..._rows.indices import unravel
 
 
 class Touched:
-    """The rows that one gradient touches, and one more slot of padding for all that it does not."""
+    """Holds the rows that one sparse gradient touches, and gathers those rows from other arrays.
+
+    Attributes:
+        name: The gradient's path, for errors.
+        shape: The table's shape.
+        entries: The gradient, with repeated rows summed.
+        sparse_shape: The leading axes of the table, which the ids index.
+        count: The number of rows in the table.
+        rows: The flat ids of the touched rows, then padding, which equals `count`. There is always
+            at least one id of padding, for the extra row.
+    """
 
     def __init__(self, grad: SparseRows, name: str) -> None:
         self.name, self.shape, self.entries = name, grad.shape, grad._entries()
@@ -28,25 +51,28 @@ class Touched:
         self.rows = jnp.append(self.entries.ids, jnp.int32(self.count))
 
     def gradient(self) -> "GatheredRows":
+        """Returns the gradient's rows in the compute dtype, with zeros for the untouched rows."""
         values = _backend.widened(self.entries.values)
         padding = jnp.zeros((1, *values.shape[1:]), values.dtype)
         return GatheredRows(self, jnp.concatenate([values, padding]), absent_known=True)
 
     def read(self, table: Array) -> "GatheredRows":
+        """Gathers the touched rows of a parameter or a state array, in the compute dtype."""
         values = _backend.read_rows(table, self.rows, self.count, self.row_shape(table.shape))
         return GatheredRows(self, _backend.widened(values), absent_known=False)
 
     def extract(self, value: Any, shape: tuple[int, ...]) -> Entries:
-        """The touched rows of a result of the program."""
+        """Returns the touched rows of a result of the jaxpr, whose dense shape is `shape`."""
         rows = self.restrict(value).values
         rows = jnp.broadcast_to(rows, (len(self.rows), *self.row_shape(shape)))
         return Entries(self.entries.ids, rows[:-1], self.count, summed=True)
 
     def row_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Returns the shape of one row of a table-sized array of the given shape."""
         return tuple(shape[len(self.sparse_shape) :])
 
     def restrict(self, value: Any) -> "GatheredRows":
-        """Any operand of an entrywise operation on this table, as rows or as what broadcasts to them."""
+        """Converts an entrywise operand to this table's rows, or to what broadcasts to them."""
         if isinstance(value, GatheredRows):
             if value.touched is not self:
                 refuse(self, f"combines its rows with those of {value.touched.name}")
@@ -65,7 +91,13 @@ class Touched:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GatheredRows:
-    """An array as long as a table. With `absent_known`, all absent rows equal the last slot."""
+    """Stands for an array as long as a table, of which only the touched rows are computed.
+
+    Attributes:
+        touched: The rows that are held.
+        values: One row for each of `touched.rows`, or an array that broadcasts to that.
+        absent_known: Whether every untouched row is known to equal the last row of `values`.
+    """
 
     touched: Touched
     values: Any
@@ -74,13 +106,14 @@ class GatheredRows:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Uniform:
-    """One number, broadcast to a shape that may be a table's."""
+    """Stands for `scalar` broadcast to `shape`, which may be as large as a table."""
 
     scalar: Any
     shape: tuple[int, ...]
 
 
 def refuse(touched: Touched, reason: str) -> NoReturn:
+    """Raises the error for a transformation that cannot be lazy. `reason` continues "it ..."."""
     raise ValueError(
         f"This transformation cannot be made lazy: for the sparse gradient at {touched.name}, it "
         f"{reason}. Give tables a row-wise optimizer and the rest this one, with optax.partition; "
@@ -90,18 +123,34 @@ def refuse(touched: Touched, reason: str) -> NoReturn:
 
 
 def plain(value: Any) -> Any:
+    """Returns `value` as an ordinary array, and refuses gathered rows, whose table is not computed."""
     if isinstance(value, GatheredRows):
         refuse(value.touched, "keeps a table-sized value that is not that table's own state")
     return jnp.broadcast_to(value.scalar, value.shape) if isinstance(value, Uniform) else value
 
 
 def run(jaxpr: _jaxprs.Program, args: Sequence[Any], tables: Sequence[Touched]) -> list[Any]:
+    """Evaluates a jaxpr on touched rows.
+
+    Args:
+        jaxpr: A program that was traced on whole tables.
+        args: Its operands, with a `GatheredRows` in place of each table-sized array.
+        tables: The touched rows of every sparse gradient.
+
+    Returns:
+        The results, each a `GatheredRows`, a `Uniform` or an array.
+
+    Raises:
+        ValueError: If the result for a touched row could depend on values that were not gathered.
+    """
+
     def step(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
         rows = next((x for x in inputs if isinstance(x, GatheredRows)), None)
         if name == "jit" or (rows and name in _jaxprs.CALLS | _jaxprs.REMAT):
             return run(_jaxprs.body_of(eqn), inputs, tables)
         if name == "cond" and rows and not eqn.effects:
+            # Branches may represent a result differently, so run them all and select afterwards.
             branches = [run(branch, inputs[1:], tables) for branch in eqn.params["branches"]]
             return [
                 _entrywise(lax.select_n, [inputs[0], *xs]) for xs in zip(*branches, strict=True)
@@ -133,6 +182,7 @@ def _scalar(value: Any) -> Any:
 
 
 def _entrywise(f: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Applies an entrywise function, keeping the result as small as its operands allow."""
     touched = next((x.touched for x in inputs if isinstance(x, GatheredRows)), None)
     if touched:
         operands = [touched.restrict(x) for x in inputs]
@@ -149,6 +199,7 @@ def _entrywise(f: Callable[..., Any], inputs: Sequence[Any]) -> Any:
 
 
 def _reshape(eqn: JaxprEqn, x: GatheredRows) -> GatheredRows:
+    """Reshapes or squeezes within each row. The axes that number the rows must not change."""
     shape, sparse_shape = _jaxprs.shape_of(eqn.outvars[0]), x.touched.sparse_shape
     if shape[: len(sparse_shape)] != sparse_shape or (
         eqn.primitive.name == "reshape" and eqn.params["dimensions"]
@@ -159,6 +210,7 @@ def _reshape(eqn: JaxprEqn, x: GatheredRows) -> GatheredRows:
 
 
 def _broadcast(eqn: JaxprEqn, x: GatheredRows) -> GatheredRows:
+    """Broadcasts within each row. The axes that number the rows must stay first."""
     shape, axes, sparse_shape = (
         eqn.params["shape"],
         eqn.params["broadcast_dimensions"],
@@ -174,6 +226,7 @@ def _broadcast(eqn: JaxprEqn, x: GatheredRows) -> GatheredRows:
 
 
 def _reduce(eqn: JaxprEqn, x: GatheredRows) -> Any:
+    """Reduces within each row, or over all rows if the value of the untouched rows is known."""
     touched, reduce = x.touched, _REDUCTIONS[eqn.primitive.name]
     k, axes = len(touched.sparse_shape), eqn.params["axes"]
     within = tuple(int(axis) - k + 1 for axis in axes if axis >= k)
@@ -184,6 +237,8 @@ def _reduce(eqn: JaxprEqn, x: GatheredRows) -> Any:
         refuse(
             touched, "reduces over rows a value that depends on rows which the step did not touch"
         )
+    # The last row stands for the `absent` untouched rows. A sum counts it that many times. For the
+    # other reductions repeats do not matter, so padding is replaced only if no row is untouched.
     real = (touched.rows < touched.count).reshape(-1, *[1] * (values.ndim - 1))
     absent = touched.count - jnp.sum(real, dtype=jnp.int32)
     if reduce is lax.reduce_sum:

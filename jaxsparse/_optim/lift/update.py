@@ -1,10 +1,12 @@
-"""The update of a stock transformation, on touched rows only.
+"""Runs the update of a stock optax transformation on the touched rows alone.
 
-The transformation is traced on the dense problem, with shapes in place of the tables. Its jaxpr is
-then run by interpreter.py on the touched rows of the gradient, the parameter and the state, and
-the rows of state are written back. So it never meets a SparseRows, and needs no knowledge of them.
+1. Find which state arrays belong to which table, with the probe of core/row_state.py.
+2. Trace `tx.update` on the dense problem, with abstract shapes in place of the tables.
+3. Gather the touched rows of each table's gradient, parameter and state, and let interpreter.py
+   evaluate the jaxpr on those rows.
+4. Write the new rows of state back, and return the rows of each update as a `SparseRows`.
 
-That requires knowing which arrays of the state belong to which table: see row_state.py.
+The transformation never sees a `SparseRows`, so it needs no support for them.
 """
 
 from collections.abc import Sequence
@@ -23,7 +25,9 @@ from ..core.trees import Gradients, map_params, shape_of
 from . import interpreter
 from .interpreter import Touched
 
-# These look like momentum when traced, but a row that they hold back would wait for its next touch.
+# The states of transformations that hold an update back until a later step. Their jaxprs look like
+# momentum, so the interpreter would accept them. But a row would get its deferred update only if that
+# later step happened to touch it, so they are refused by type.
 _DEFERRING = (
     optax.MultiStepsState,
     optax.ApplyEvery,
@@ -40,6 +44,22 @@ def update_lazily(
     params: Params,
     extra: dict[str, object],
 ) -> tuple[Updates, State]:
+    """Runs `tx.update` on the whole of each dense gradient and the touched rows of each sparse one.
+
+    Args:
+        tx: A stock optax transformation.
+        grads: The gradients.
+        state: The state of `tx`.
+        params: The parameters, or `None`.
+        extra: Keyword arguments for `tx.update`.
+
+    Returns:
+        The updates and the new state. A parameter whose gradient is `None` gets no update, and
+        keeps its state.
+
+    Raises:
+        ValueError: If `tx` cannot be made lazy, or the arguments do not match each other.
+    """
     for i, grad in enumerate(grads.leaves):
         if is_sparse(grad):
             _refuse_deferring(state, grads.name(i))
@@ -79,6 +99,7 @@ def update_lazily(
     places = {path: j for j, (path, _) in enumerate(pairs)}
 
     def finished(path: jax.tree_util.KeyPath, value: Any) -> Any:
+        """Returns the new state array at `path`, given what the dense update computed for it."""
         if (j := places.pop(path, None)) is None:
             return interpreter.plain(value)
         owner = owners[j]
@@ -92,11 +113,16 @@ def update_lazily(
     new = jax.tree.map_with_path(finished, new)
     if places:
         raise ValueError("The transformation dropped some of its state.")
-    own_tables = map(tables.get, range(len(updates)))
-    return grads.as_updates(map(_as_update, grads.leaves, own_tables, operands[0], updates)), new
+    touched = map(tables.get, range(len(updates)))
+    return grads.as_updates(map(_as_update, grads.leaves, touched, operands[0], updates)), new
 
 
 def _as_update(grad: Any, table: Touched | None, operand: Any, value: Any) -> Any:
+    """Converts `value`, one result of the dense update, to the same kind of leaf as `grad`.
+
+    `operand` is the form in which `grad` went in. If the transformation passed it through, `grad`
+    itself is returned, unless it has to be widened from half precision.
+    """
     if table and value is operand and not _backend.is_half(grad.dtype):
         return grad
     if table:
@@ -112,10 +138,23 @@ def _on_touched_rows(
     old: list[Any],
     params: list[Any] | None,
 ) -> tuple[Any, Any]:
-    """The operands of `dense_update` and its results, with tables cut down to their touched rows."""
+    """Traces `dense_update` on whole tables, and evaluates it on their touched rows.
+
+    Args:
+        dense_update: A function of `(grads, old, params)`.
+        tables: The touched rows of each sparse gradient, by position in `grads`.
+        owners: For each array in `old`, the position of the table that it belongs to, or `None`.
+        grads: The dense gradients, with abstract shapes in place of sparse ones.
+        old: The leaves of the state.
+        params: The parameter for each gradient, or `None`.
+
+    Returns:
+        The operands as the interpreter got them, and the results. In both, a table-sized array is a
+        `GatheredRows`.
+    """
 
     def traced(owner: int | None, value: Any) -> Any:
-        if owner in tables:  # Its touched rows are on every device, however it is sharded.
+        if owner in tables:  # Drop the sharding, since the gathered rows are on every device.
             value = jax.ShapeDtypeStruct(value.shape, value.dtype)
         return jax.tree.map(_abstract, value)
 
@@ -140,12 +179,14 @@ def _on_touched_rows(
 
 
 def _stand_in(grad: Any, param: Tree) -> Tree:
+    """Returns the dense gradient to trace with: a shape for a sparse one, and zeros for `None`."""
     if is_sparse(grad):
         return jax.ShapeDtypeStruct(grad.shape, grad.dtype)
     return jax.tree.map(jnp.zeros_like, param) if grad is None else grad
 
 
 def _abstract(x: Any) -> Any:
+    """Widens an array or an abstract shape from half precision to the compute dtype."""
     if isinstance(x, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(x.shape, _backend.widen(x.dtype))
     return _backend.widened(x)
@@ -154,7 +195,18 @@ def _abstract(x: Any) -> Any:
 def _owners(
     tx: optax.GradientTransformation, grads: Gradients, dense_grads: list[Any], state: list[Any]
 ) -> list[int | None]:
-    """For each (path, leaf) of the state, the sparse or missing gradient along whose rows it runs."""
+    """Finds the table that each state array belongs to.
+
+    Args:
+        tx: The transformation.
+        grads: The gradients.
+        dense_grads: The stand-ins for the gradients, which serve as parameters for `tx.init`.
+        state: The `(path, leaf)` pairs of the state.
+
+    Returns:
+        For each pair, the position of the sparse or missing gradient along whose rows the leaf
+        runs, or `None`.
+    """
     special = [i for i, g in enumerate(grads.leaves) if g is None or is_sparse(g)]
     if not special or not state:
         return [None] * len(state)
@@ -177,6 +229,8 @@ def _owners(
 
 
 def _refuse_deferring(state: State, table: str) -> None:
+    """Raises if `state` holds updates or steps back for later. `table` names a table for the error."""
+
     def is_suspect(node: object) -> bool:
         return isinstance(node, _DEFERRING) or has_pending_steps(node)
 
