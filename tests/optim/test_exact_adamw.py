@@ -21,8 +21,6 @@ from tests.helpers import (
     zipf_batches,
 )
 
-pytestmark = pytest.mark.usefixtures("backend")
-
 
 def loss(params, ids, targets):
     rows = params["table"][ids].astype(targets.dtype)
@@ -67,7 +65,7 @@ def distance(ours, theirs, params, batches):
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-3), ("float64", 1e-6)])
-def test_two_thousand_steps_under_a_schedule_match_dense_adamw(dtype, bound):
+def test_two_thousand_steps_under_a_schedule_match_dense_adamw(backend, dtype, bound):
     with jax.enable_x64(dtype == "float64"):
         params, batches = problem(2000, (1000, 4), dtype)
         assert longest_gap(batches[0]) > 1000
@@ -76,7 +74,7 @@ def test_two_thousand_steps_under_a_schedule_match_dense_adamw(dtype, bound):
         assert distance(*pair, params, batches) < bound
 
 
-def test_gaps_longer_than_the_history():
+def test_gaps_longer_than_the_history(backend):
     with jax.enable_x64():
         params, batches = problem(13_000, (5000, 2), "float64", batch=2)
         assert longest_gap(batches[0]) > 10_000
@@ -95,7 +93,7 @@ def test_gaps_longer_than_the_history():
         ((300, 4), 0.5, {"weight_decay": 2.0}),
     ],
 )
-def test_edges(shape, rate, options):
+def test_edges(backend, shape, rate, options):
     with jax.enable_x64():
         pair = (
             b(rate, eps=1e-13, **{"weight_decay": 0.5, **options})
@@ -130,7 +128,7 @@ def test_rows_catch_up_where_labels_name_whole_subtrees(rows):
     assert_close(current, {**params, "tables": {"a": np.full(2, 0.75)}})
 
 
-def test_update_catches_up_by_itself_and_takes_none_as_zero():
+def test_update_catches_up_by_itself_and_takes_none_as_zero(backend):
     ours, theirs = (build(0.1, weight_decay=0.5) for build in (jaxsparse.exact_adamw, optax.adamw))
     table = jnp.asarray(normal(0, 3, 2, 4))
     rows, entries = (
@@ -149,7 +147,7 @@ def test_update_catches_up_by_itself_and_takes_none_as_zero():
     assert_close(jaxsparse.catch_up(*actual)[0], expected[0], atol=1e-5)
 
 
-def test_a_checkpoint_with_rows_behind_resumes_exactly():
+def test_a_checkpoint_with_rows_behind_resumes_exactly(backend):
     tx, (params, batches) = jaxsparse.exact_adamw(0.01), problem(40)
     saved = jax.tree.map(np.array, run(exact_step, tx, params, [b[:20] for b in batches]))
     assert (catch_up(*saved)[0]["table"] != saved[0]["table"]).any()
@@ -160,7 +158,7 @@ def test_a_checkpoint_with_rows_behind_resumes_exactly():
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.03), ("float16", 0.004)])
-def test_half_precision_follows_float32(dtype, bound):
+def test_half_precision_follows_float32(backend, dtype, bound):
     tx, (params, batches) = jaxsparse.exact_adamw(0.1, weight_decay=0.1), problem(30)
     half = {**params, "table": params["table"].astype(dtype)}
     actual, state = catch_up(*run(exact_step, tx, half, batches))
@@ -171,7 +169,7 @@ def test_half_precision_follows_float32(dtype, bound):
     )
 
 
-def test_the_step_is_in_place_and_lowers_for_cuda():
+def test_the_step_is_in_place_and_lowers_for_cuda(backend):
     tx = jaxsparse.chain(optax.clip(1.0), jaxsparse.exact_adamw(0.01))
     params = {"table": TABLE, "bias": jnp.zeros((1, 64)), "scale": jnp.ones(())}
     step, batch = (

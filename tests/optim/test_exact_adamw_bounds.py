@@ -1,5 +1,7 @@
 """How far exact AdamW is from dense AdamW where ε matters, as docs/exact-adamw.md states it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,6 @@ from jaxsparse import SparseRows
 from tests.helpers import take_step
 
 
-@jax.jit
 def one_touch(grads, when, gap, b1, b2, warm_up=1):
     """Row 0, from zeros, `gap` steps after its only gradient."""
     tx = jaxsparse.exact_adamw(lambda n: 0.1 * jnp.minimum((n + 1) / warm_up, 1), b1, b2)
@@ -36,16 +37,19 @@ def dense_one_touch(grads, when, gap, b1, b2, warm_up=1):
 GRADS = 10 ** np.arange(-11, 0.1, 0.25)
 
 
-def errors(*problem):
-    return np.abs(one_touch(GRADS, *problem) / dense_one_touch(GRADS, *problem) - 1)
+@functools.cache
+def compiled_one_touch(backend):
+    # A new function for each back end, since jit keeps the back end that first traced a function.
+    return jax.jit(lambda *args: one_touch(*args))
 
 
-@pytest.fixture(autouse=True)
-def _trace_again(backend):
-    one_touch.clear_cache()
+@pytest.fixture
+def errors(backend):
+    compiled = compiled_one_touch(backend)
+    return lambda *problem: np.abs(compiled(GRADS, *problem) / dense_one_touch(GRADS, *problem) - 1)
 
 
-def test_a_gradient_of_a_millionth_in_the_first_step():
+def test_a_gradient_of_a_millionth_in_the_first_step(errors):
     for b2 in (0.999, 0.95):
         assert errors(1, 49, 0.9, b2, 1)[np.isclose(GRADS, 1e-6)].item() < 1e-3
 
@@ -63,7 +67,7 @@ BOUNDS = [
 ]
 
 
-def test_the_documented_bounds_hold_with_and_without_warm_up():
+def test_the_documented_bounds_hold_with_and_without_warm_up(errors):
     for b2, when, least, bound in BOUNDS:
         gaps = (1, 5, 20, 50, 400)
         worst = np.max([errors(when, gap, 0.9, b2, up) for gap in gaps for up in (1, 100)], axis=0)
@@ -71,7 +75,7 @@ def test_the_documented_bounds_hold_with_and_without_warm_up():
         assert worst[0.99 * least <= GRADS].max() < 1e-3
 
 
-def test_betas_whose_steps_die_out_too_slowly_are_refused_or_give_nan():
+def test_betas_whose_steps_die_out_too_slowly_are_refused_or_give_nan(errors):
     with pytest.raises(ValueError, match=r"room to spare.*b1\^1.4"):
         jaxsparse.exact_adamw(0.1, 0.8, 0.641)
     assert np.isnan(errors(1, 199, 0.8, 0.641, 1)).all()
@@ -83,7 +87,7 @@ def test_betas_whose_steps_die_out_too_slowly_are_refused_or_give_nan():
     jaxsparse.exact_adamw(0.1, eps=1.0)
 
 
-def test_a_schedule_that_takes_the_betas_past_the_limit_gives_nan():
+def test_a_schedule_that_takes_the_betas_past_the_limit_gives_nan(backend):
     tx = optax.inject_hyperparams(jaxsparse.exact_adamw)(
         0.1, b1=0.8, b2=lambda n: jnp.where(n < 1, 0.9, 0.5)
     )

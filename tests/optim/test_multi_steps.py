@@ -17,7 +17,14 @@ def loss(params, ids):
 
 
 @pytest.mark.parametrize(
-    ("k", "mean", "inner"), [(3, True, jaxsparse), (2, False, optax), (1, True, jaxsparse)]
+    ("backend", "k", "mean", "inner"),
+    [
+        ("native", 3, True, jaxsparse),
+        ("xla", 3, True, jaxsparse),
+        ("native", 2, False, optax),
+        ("xla", 1, True, jaxsparse),
+    ],
+    indirect=["backend"],
 )
 def test_it_matches_optax_under_adagrad(backend, k, mean, inner):
     start = {"table": normal(0, 9, 4), "scale": normal(1, 4), "cube": normal(2, 4, 2, 3)}
