@@ -10,13 +10,14 @@ from torch.optim.optimizer import ParamsT
 from jaxsparse._interop import ADAGRAD_EPS_OUTSIDE, ROWWISE_ADAGRAD, Slot, Step
 
 from ._optimizer.base import Group, State, options
-from ._optimizer.named import NamedOptimizer, dense_counts, nonzero, real_rows
+from ._optimizer.dense import dense_counts
+from ._optimizer.named import NamedOptimizer, nonzero, real_rows
 from ._tensors.gradients import CooGrad, weights_of
 
 
 class _Accumulating(NamedOptimizer):
     _RULE = ADAGRAD_EPS_OUTSIDE
-    _OWN_OPTION = "initial_accumulator_value"
+    _IDENTIFYING_OPTION = "initial_accumulator_value"
 
     def add_param_group(self, param_group: Group) -> None:
         """Also makes the group's state, which torch's Adagrad has from the start."""
@@ -100,7 +101,7 @@ class Adagrad(_Accumulating):
             grads,
             [state["sum"] for state in states],
             dense_counts(group, weights, states),
-            has_complex=any(own.is_complex() for own in weights),
+            has_complex=any(param.is_complex() for param in weights),
             lr=float(group["lr"]),
             **{name: group[name] for name in names.split()},
         )

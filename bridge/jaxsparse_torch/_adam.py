@@ -21,7 +21,9 @@ from jaxsparse._interop import (
 )
 
 from ._optimizer.base import Group, State, options
-from ._optimizer.named import NamedOptimizer, dense_counts, nonzero, real_rows, renamed
+from ._optimizer.dense import dense_counts
+from ._optimizer.named import NamedOptimizer, nonzero, real_rows
+from ._optimizer.state import renamed
 from ._tensors.gradients import CooGrad
 
 MOMENTS = renamed(ADAM, "exp_avg", "exp_avg_sq")
@@ -63,7 +65,7 @@ class SparseAdam(NamedOptimizer):
     tensor([ 0.0000, -0.5000])
     """
 
-    _OWN_OPTION = "betas"
+    _IDENTIFYING_OPTION = "betas"
 
     def __init__(
         self,
@@ -137,7 +139,7 @@ class Adam(NamedOptimizer):
     3
     """
 
-    _OWN_OPTION = "betas"
+    _IDENTIFYING_OPTION = "betas"
 
     def __init__(
         self,
@@ -213,7 +215,7 @@ class Adam(NamedOptimizer):
             [state["exp_avg_sq"] for state in states],
             [state["max_exp_avg_sq"] for state in states if group["amsgrad"]],
             dense_counts(group, weights, states),
-            has_complex=any(own.is_complex() for own in weights),
+            has_complex=any(param.is_complex() for param in weights),
             lr=float(group["lr"]),
             beta1=float(group["betas"][0]),
             beta2=float(group["betas"][1]),

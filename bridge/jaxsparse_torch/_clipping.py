@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
 
-from ._engine import lookup as _pooling
+from ._compat import coo_indices, coo_values
+from ._engine import lookup
 from ._engine.portable import coalesced
 from ._tensors.gradients import CooGrad, arithmetic_dtype, gradient_of, plain, weights_of
 
@@ -109,7 +110,7 @@ def clip_grad_value_(
 
 def summed_rows(x: Tensor) -> CooGrad:
     """A COO tensor's rows, each once, in at least float32 and in memory of their own."""
-    return _coalesced(CooGrad(x._indices(), x._values()), x.shape)
+    return _coalesced(CooGrad(coo_indices(x), coo_values(x)), x.shape)
 
 
 def _scaling(max_norm: float, norm: Tensor) -> Callable[[Tensor], Tensor]:
@@ -139,8 +140,8 @@ def _summed(grad: Tensor | CooGrad, shape: torch.Size) -> Tensor | CooGrad:
 
 def _coalesced(grad: CooGrad, shape: torch.Size) -> CooGrad:
     """Each row once, in memory of its own."""
-    if _pooling.can_coalesce(grad, shape):
-        return _pooling.coalesce(grad, shape[0])
+    if lookup.can_coalesce(grad, shape):
+        return lookup.coalesce(grad, shape[0])
     indices, values = coalesced(grad, shape)
     return CooGrad(indices, values.clone())
 
@@ -182,7 +183,7 @@ def _change(param: Tensor, in_place: Callable[[Tensor], Tensor], *, summed: bool
         indices, values = (
             summed_rows(grad)
             if summed
-            else (grad._indices(), grad._values().clone(memory_format=torch.contiguous_format))
+            else (coo_indices(grad), coo_values(grad).clone(memory_format=torch.contiguous_format))
         )
         values = in_place(values).to(grad.dtype)
         param.grad = CooGrad(indices, values).to_coo(grad.shape, summed or grad.is_coalesced())

@@ -12,7 +12,7 @@ from torch.utils.dlpack import DLDeviceType
 from jaxsparse import SparseRows, is_sparse
 from jaxsparse._interop import Entries, entries_of, sparse_rows_of
 
-from ._tensors import runtime as _runtime
+from ._tensors import runtime
 from ._tensors.checks import check_storage, readable
 from ._tensors.gradients import CooGrad, plain
 
@@ -66,7 +66,7 @@ def to_torch(value: jax.Array | SparseRows) -> Tensor:
 
 def array(tensor: Tensor, what: str = "The tensor") -> jax.Array:
     """The only way by which a tensor reaches JAX."""
-    _runtime.enter(tensor)
+    runtime.enter(tensor)
     tensor = readable(tensor, what).detach().contiguous()
     if not is_aligned(tensor):  # JAX would copy it on the CPU, but XLA refuses it on a GPU.
         tensor = tensor.clone()

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ._engine import lookup as _pooling
+from ._compat import is_in_func_transform
+from ._engine import lookup
 from ._engine.lookup import INTEGERS, Bags, suits_kernels
 from ._tensors.checks import FLOATS, check_tensor
 from ._tensors.gradients import arithmetic_dtype
@@ -111,17 +112,13 @@ class EmbeddingBag(nn.EmbeddingBag):
                     and (weights.shape, weights.dtype) == (ids.shape, table.dtype)
                 )
             )
-            and _pooling.has_kernels()
+            and lookup.has_kernels()
         )
 
 
 def _is_transformed() -> bool:
     """Whether torch is tracing or transforming the model, and so has to see its operators."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_func_transform()
 
 
 def _bounds(offsets: Tensor, size: int, has_last: bool) -> Tensor:
@@ -153,7 +150,7 @@ class _SumBags(torch.autograd.Function):
         ctx.bags, ctx.shape, ctx.layer = bags, table.shape, layer
         if weights is not None:
             ctx.save_for_backward(weights, table if weights.requires_grad else None)
-        return _pooling.sum_bags(table, bags, _flat(weights, bags, table.dtype))
+        return lookup.sum_bags(table, bags, _flat(weights, bags, table.dtype))
 
     @staticmethod
     @once_differentiable
@@ -164,7 +161,7 @@ class _SumBags(torch.autograd.Function):
         for_table = for_weights = None
         if ctx.needs_input_grad[0]:
             factors, guess = _flat(weights, ctx.bags, grad.dtype), ctx.layer._rows_expected
-            rows = _pooling.table_gradient(grad, ctx.bags, factors, ctx.shape[0], guess)
+            rows = lookup.table_gradient(grad, ctx.bags, factors, ctx.shape[0], guess)
             # The guess changes seldom, so that the allocator can hand back the last step's memory.
             if not guess // 2 <= (count := len(rows.values)) <= guess:
                 ctx.layer._rows_expected = count + count // 8
@@ -173,7 +170,7 @@ class _SumBags(torch.autograd.Function):
             check_tensor(table, "The table", FLOATS)
             if table.shape != ctx.shape or arithmetic_dtype(table.dtype) != grad.dtype:
                 raise RuntimeError("The table was replaced before backward. Run forward again.")
-            for_weights = _pooling.weights_gradient(grad, ctx.bags, table.contiguous()).view(
+            for_weights = lookup.weights_gradient(grad, ctx.bags, table.contiguous()).view(
                 weights.shape
             )
         return for_table, for_weights, None, None

@@ -10,7 +10,8 @@ from torch.optim.sgd import sgd as torch_sgd
 from jaxsparse._interop import IDENTITY, MOMENTUM, NESTEROV_MOMENTUM, EmaWeights, Slot, Step
 
 from ._optimizer.base import Group, State, options
-from ._optimizer.named import NamedOptimizer, PlannedStep, nonzero, renamed
+from ._optimizer.named import NamedOptimizer, PlannedStep, nonzero
+from ._optimizer.state import renamed
 
 
 class SGD(NamedOptimizer):
@@ -31,7 +32,7 @@ class SGD(NamedOptimizer):
     tensor([1.0000, 0.5000])
     """
 
-    _OWN_OPTION = "dampening"
+    _IDENTIFYING_OPTION = "dampening"
 
     def __init__(
         self,
@@ -93,8 +94,8 @@ class SGD(NamedOptimizer):
             return self.state.get(plan.param, {}).get("momentum_buffer") is None
 
         for first in (True, False):
-            if own := [plan for plan in plans if is_first(plan) == first]:
-                super()._step_dense({**group, "dampening": 0} if first else group, own)
+            if chosen := [plan for plan in plans if is_first(plan) == first]:
+                super()._step_dense({**group, "dampening": 0} if first else group, chosen)
 
     def _dense_steps(
         self, group: Group, weights: list[Tensor], grads: list[Tensor], states: list[State]

@@ -36,3 +36,31 @@ def test_the_counts_are_saved_and_state_without_them_is_refused():
         optimizers[1].load_state_dict(without.state_dict())
     with pytest.raises(ValueError, match="amsgrad and per_row_count"):
         ours.Adam([plain], amsgrad=True, per_row_count=True)
+
+
+def test_exact_adamw_refuses_the_option_by_name_wherever_it_arrives():
+    param, other = table(), table()
+    refused = "ExactAdamW does not support per_row_count=True"
+    with pytest.raises(ValueError, match=refused):
+        ours.ExactAdamW([param], per_row_count=True)
+    with pytest.raises(ValueError, match=refused):
+        ours.ExactAdamW([{"params": [param], "per_row_count": True}])
+
+    optimizer = ours.ExactAdamW([param], per_row_count=False)
+    with pytest.raises(ValueError, match=refused):
+        optimizer.add_param_group({"params": [other], "per_row_count": True})
+    assert len(optimizer.param_groups) == 1
+
+    counting = ours.AdamW([other], per_row_count=True)
+    for seeds in [], [0]:
+        train(counting, other, seeds)
+        with pytest.raises(ValueError, match="cannot load.*per_row_count=True"):
+            optimizer.load_state_dict(counting.state_dict())
+        assert "per_row_count" not in optimizer.param_groups[0]
+
+    optimizer.param_groups[0]["per_row_count"] = True
+    before = param.detach().clone()
+    with pytest.raises(ValueError, match=refused):
+        train(optimizer, param, [0])
+    assert_equal(param.detach(), before)
+    assert not optimizer.state

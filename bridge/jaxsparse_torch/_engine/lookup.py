@@ -9,7 +9,7 @@ from torch import Tensor
 from jaxsparse import cpu_backend
 from jaxsparse._interop import MAX_ROWS
 
-from .._tensors import runtime as _runtime
+from .._tensors import runtime
 from .._tensors.checks import FLOATS, is_understood
 from .._tensors.gradients import CooGrad, arithmetic_dtype
 
@@ -31,7 +31,7 @@ class Bags(NamedTuple):
     ) -> "Bags":
         own = ids.new_empty(ids.numel(), dtype=torch.int32)
         try:
-            _runtime.host().narrow(ids.contiguous(), own, rows, -1 if padding is None else padding)
+            runtime.host().narrow(ids.contiguous(), own, rows, -1 if padding is None else padding)
         except IndexError:
             wild = ids[(ids < 0) | (ids >= rows)][0]
             raise IndexError(
@@ -68,7 +68,7 @@ def has_kernels() -> bool:
 def sum_bags(table: Tensor, bags: Bags, weights: Tensor | None = None) -> Tensor:
     """A row for each bag, in at least float32, which is the type of `weights` too."""
     sums = table.new_empty((bags.count, *table.shape[1:]), dtype=arithmetic_dtype(table.dtype))
-    _runtime.host().sum_bags(table, bags.ids, bags.offsets, weights, sums)
+    runtime.host().sum_bags(table, bags.ids, bags.offsets, weights, sums)
     return sums
 
 
@@ -84,7 +84,7 @@ def table_gradient(
     room, row = min(guess + 1, len(bags.ids), rows), grad.shape[1:]
     found = bags.ids.new_empty((1, room), dtype=torch.int64)
     sums = grad.new_empty((room, *row), dtype=arithmetic_dtype(grad.dtype))
-    count = _runtime.host().table_gradient(
+    count = runtime.host().table_gradient(
         grad, (bags.ids, bags.offsets, weights), found, sums, rows
     )
     if count > room:
@@ -96,7 +96,7 @@ def weights_gradient(grad: Tensor, bags: Bags, table: Tensor) -> Tensor:
     places = torch.arange(len(bags.ids), dtype=torch.int32, device="cpu")
     source = torch.searchsorted(bags.bounds()[1:], places, right=True, out_int32=True)
     dots = grad.new_empty(len(places))
-    _runtime.host().dot_rows(table, bags.ids, grad.contiguous(), source, dots)
+    runtime.host().dot_rows(table, bags.ids, grad.contiguous(), source, dots)
     return dots
 
 

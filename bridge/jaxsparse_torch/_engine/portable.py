@@ -18,7 +18,7 @@ from jaxsparse import _interop
 from jaxsparse._interop import Entries, Step, regroup
 
 from .._convert import array, capacity, from_entries, to_entries, unchecked_entries, unravel
-from .._tensors import runtime as _runtime
+from .._tensors import runtime
 from .._tensors.gradients import CooGrad, arithmetic_dtype, check_together
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def prepare(jobs: Sequence["TensorJob"], everyone: Sequence["TensorJob"]) -> Cal
             for table, rows in zip((job.param, *job.state), new.rows, strict=True):
                 table.index_put_(new.place, torch.from_dlpack(rows))
         for device in {job.param.device for job in jobs}:
-            _runtime.finish(device)
+            runtime.finish(device)
 
     return commit
 
@@ -54,7 +54,7 @@ def coalesced(rows: CooGrad, shape: torch.Size) -> CooGrad:
     """Each row once, summed in at least float32."""
     if rows.values.numel() == 0:
         return CooGrad(rows.indices, rows.values.to(arithmetic_dtype(rows.values.dtype)))
-    with _runtime.precision_for([rows.values]):
+    with runtime.precision_for([rows.values]):
         entries = to_entries(rows, shape, capacity(len(rows.values)))
         return from_entries(_coalesce(entries, tuple(shape), len(rows.indices)), shape)
 
@@ -69,7 +69,7 @@ def _compute(job: "TensorJob") -> _NewRows:
     k = len(job.grad.ids)
     if step.rule.needs_whole_rows:
         k = min(k, max(len(shape) - 1, 1))
-    with _runtime.precision_for(tables):
+    with runtime.precision_for(tables):
         entries = unchecked_entries(job.gradient, shape, capacity(len(job.grad.values)))
         summed = _coalesce(entries, tuple(shape), k)
         ids, values = _without_padding(summed)
@@ -85,7 +85,7 @@ def _without_padding(summed: Entries) -> tuple[Tensor, Tensor]:
     """Spare slots repeat the first row, so they write what it does, and nobody need count them."""
     ids, values = torch.from_dlpack(summed.ids), torch.from_dlpack(summed.values)
     count = (ids < summed.table_rows).sum()
-    size = capacity(int(count)) if _runtime.waits_for_free(ids) else len(ids)
+    size = capacity(int(count)) if runtime.waits_for_free(ids) else len(ids)
     slots = torch.arange(size, device=ids.device)
     slots = slots * (slots < count)
     return ids[slots], values[slots]

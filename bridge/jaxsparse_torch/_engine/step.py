@@ -12,7 +12,7 @@ from jaxsparse import _interop
 from jaxsparse._interop import Rule, Step, count_rows
 
 from .._convert import array, jax_dtype
-from .._tensors import runtime as _runtime
+from .._tensors import runtime
 from .._tensors.checks import (
     FLOATS,
     ID_DTYPES,
@@ -22,7 +22,7 @@ from .._tensors.checks import (
     is_ordinary,
 )
 from .._tensors.gradients import CooGrad, arithmetic_dtype, state_dtype
-from . import portable as _portable
+from . import portable
 
 Seed = tuple[int, int] | None
 
@@ -108,7 +108,7 @@ def _checked(
 
 def run(jobs: Sequence[TensorJob]) -> None:
     """Takes every step, or raises and takes none."""
-    direct, portable = [], []
+    direct, through_xla = [], []
     written: list[Tensor] = []
     has_kernel: dict[Rule, bool] = {}
     for job in jobs:
@@ -120,14 +120,14 @@ def run(jobs: Sequence[TensorJob]) -> None:
             direct.append(job)
             written += job.param, *job.state
             continue
-        _runtime.enter(job.param)
+        runtime.enter(job.param)
         for table in job.param, *job.state:
             check_writable(table, "A parameter or its state")
-        portable.append(job)
-    commit = _portable.prepare(portable, jobs) if portable else None
+        through_xla.append(job)
+    commit = portable.prepare(through_xla, jobs) if through_xla else None
     if direct:
         try:
-            _runtime.host().step(cast(Any, direct))
+            runtime.host().step(cast(Any, direct))
         except IndexError:
             for job in direct:
                 job.gradient.check(job.param.shape)

@@ -7,12 +7,21 @@ then scale twice. It also adds half-precision gradients in half precision, where
 
 import math
 from collections import OrderedDict
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from .._compat import (
+    coo_indices,
+    coo_values,
+    current_autograd_node,
+    post_accumulate_hooks,
+    set_gradient_hook,
+    set_post_accumulate_hooks,
+    storage_handle,
+    storage_use_count,
+)
 from .._tensors.gradients import CooGrad
 
 _KEY = "jaxsparse"
@@ -38,15 +47,13 @@ class Guard:
         grad = param.grad
         if grad is None or not grad.is_sparse or grad.requires_grad:
             return
-        ids, values = grad._indices(), grad._values()
+        ids, values = coo_indices(grad), coo_values(grad)
         own = CooGrad(_unshared(ids), _unshared(values))
         if own.indices is not ids or own.values is not values:
             param.grad = own.to_coo(grad.shape, grad.is_coalesced())
         if not self._concatenates and values.dtype in _HALF:
             self._concatenates = True
-            hooks: Any = param._backward_hooks or OrderedDict()
-            hooks[_KEY] = _before_accumulating
-            param._backward_hooks = hooks
+            set_gradient_hook(param, _KEY, _before_accumulating)
 
 
 def guard(param: Tensor) -> Guard:
@@ -54,12 +61,13 @@ def guard(param: Tensor) -> Guard:
 
     torch's own way to register a hook refuses frozen and lazy parameters, and revives no dead one.
     """
-    hooks: Any = param._post_accumulate_grad_hooks
+    hooks = post_accumulate_hooks(param)
     found = hooks.get(_KEY) if hooks else None
     if found is not None and found.attributes is param.__dict__:
         return found
     if hooks is None or found is not None:
-        hooks = param._post_accumulate_grad_hooks = OrderedDict() if hooks is None else hooks
+        hooks = OrderedDict() if hooks is None else hooks
+        set_post_accumulate_hooks(param, hooks)  # Assigning again revives dead hooks.
     placed = hooks[_KEY] = Guard(param)
     return placed
 
@@ -67,7 +75,7 @@ def guard(param: Tensor) -> Guard:
 def _unshared(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
     # Memory that cannot be resized belongs to someone else, such as NumPy.
-    if torch._C._storage_Use_Count(storage._cdata) <= _SOLE_OWNER and storage.resizable():
+    if storage_use_count(storage_handle(storage)) <= _SOLE_OWNER and storage.resizable():
         return tensor
     return tensor.clone()
 
@@ -76,7 +84,7 @@ def _unshared(tensor: Tensor) -> Tensor:
 @torch.compiler.disable
 def _before_accumulating(_: Tensor) -> None:
     # A tensor's hook also runs under autograd.grad, which must leave .grad alone. Its node's does not.
-    node: Any = torch._C._current_autograd_node()
+    node = current_autograd_node()
     if node.variable.grad is not None and _KEY not in node.metadata:
         node.metadata[_KEY] = node.register_prehook(_concatenate)
 
@@ -84,7 +92,7 @@ def _before_accumulating(_: Tensor) -> None:
 @torch.compiler.disable
 def _concatenate(incoming: tuple[Tensor | None]) -> tuple[Tensor] | None:
     """Lists the new entries after the old ones, for the step to sum in float32."""
-    node: Any = torch._C._current_autograd_node()
+    node = current_autograd_node()
     param = node.variable
     old, (new,) = param.grad, incoming
     if old is None or new is None or torch.is_grad_enabled():
@@ -93,8 +101,8 @@ def _concatenate(incoming: tuple[Tensor | None]) -> tuple[Tensor] | None:
         return None
     if old.dtype not in _HALF or old.dtype != new.dtype or old.shape != new.shape:
         return None
-    ids = torch.cat([old._indices(), new._indices()], dim=1)
-    both = CooGrad(ids, torch.cat([old._values(), new._values()]))
+    ids = torch.cat([coo_indices(old), coo_indices(new)], dim=1)
+    both = CooGrad(ids, torch.cat([coo_values(old), coo_values(new)]))
     if len(both.values) > 4 * math.prod(old.shape[: len(ids)]):
         both = _two_entries_a_row(both, old.shape)
     param.grad = None

@@ -8,8 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from .._compat import (
+    GLOBAL_STEP_POST_HOOKS,
+    GLOBAL_STEP_PRE_HOOKS,
+    is_profiling,
+    step_post_hooks,
+    step_pre_hooks,
+)
 from .._tensors.checks import check_storage
 from .._tensors.gradients import arithmetic_dtype, merge_repeats
 from .accumulation import guard
@@ -97,11 +103,11 @@ class Optimizer(torch.optim.Optimizer):
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
             is_observed = (
                 torch.compiler.is_compiling()
-                or torch.autograd._profiler_enabled()
-                or self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
+                or is_profiling()
+                or step_pre_hooks(self)
+                or step_post_hooks(self)
+                or GLOBAL_STEP_PRE_HOOKS
+                or GLOBAL_STEP_POST_HOOKS
             )
             return (observed if is_observed else func)(self, *args, **kwargs)
 
@@ -109,7 +115,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's, whose wrappers take a twentieth of a pooled step even if nobody is watching."""
-        if not set_to_none or torch.compiler.is_compiling() or torch.autograd._profiler_enabled():
+        if not set_to_none or torch.compiler.is_compiling() or is_profiling():
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
             for param in group["params"]:

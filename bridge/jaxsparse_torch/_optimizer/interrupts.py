@@ -6,6 +6,8 @@ from types import FrameType
 
 import torch
 
+from .._compat import set_grad_enabled
+
 
 def uninterrupted(write: Callable[[], None]) -> None:
     """Calls `write` with autograd off. A Ctrl-C in that time reaches its handler afterwards."""
@@ -19,10 +21,10 @@ def uninterrupted(write: Callable[[], None]) -> None:
             holding = False
     enabled = torch.is_grad_enabled()
     try:
-        torch._C._set_grad_enabled(False)  # torch.no_grad would be a twentieth of a small step.
+        set_grad_enabled(False)
         write()
     finally:
-        torch._C._set_grad_enabled(enabled)
+        set_grad_enabled(enabled)
         if holding:
             _signal.signal(_signal.SIGINT, handler)
         if held:

@@ -7,23 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from jaxsparse._interop import Rule, Slot, Step, prefer_huge_pages
+from jaxsparse._interop import Slot, Step
 
-from .._engine import step as _stepping
-from .._engine.step import TensorJob
-from .._tensors import runtime as _runtime
+from .._engine.step import Seed, TensorJob, assign, make_job, run
 from .._tensors.checks import (
-    FLOATS,
     TRAINABLE,
-    check_storage,
     check_tensor,
     check_writable,
-    is_ordinary,
-    is_wrapper,
 )
-from .._tensors.gradients import CooGrad, arithmetic_dtype, gradient_of, state_dtype, weights_of
+from .._tensors.gradients import CooGrad, arithmetic_dtype, gradient_of, weights_of
 from .accumulation import guard
 from .base import Group, Optimizer, State, check_range, seed_for
+from .dense import as_dtype, check_dense
+from .state import complete_arrays, initial_value, lengthened
 
 _RANGES = ("lr", "lr_decay", "eps", "weight_decay", "initial_accumulator_value", "momentum")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -37,12 +33,12 @@ class PlannedStep(NamedTuple):
     weights: Tensor
     grad: Any
     state: State
-    seed: tuple[int, int] | None
+    seed: Seed
     step: Step | None  # For a sparse gradient.
 
 
 class NamedOptimizer(Optimizer):
-    _OWN_OPTION: str  # Every saved group of this kind of optimizer has it, torch's too.
+    _IDENTIFYING_OPTION: str  # Every saved group of this kind of optimizer has it, torch's too.
 
     def _slots(self, group: Group) -> Sequence[Slot]:
         """The rule's slots, under torch's names."""
@@ -96,9 +92,9 @@ class NamedOptimizer(Optimizer):
                 continue
             if missing := [k for k in self._required(saved, state) if state.get(k) is None]:
                 raise self._refusal(f"parameter {key} lacks {missing}, and has {list(state)}")
-            if self._OWN_OPTION not in saved:
+            if self._IDENTIFYING_OPTION not in saved:
                 raise self._refusal(
-                    f"its group lacks {self._OWN_OPTION!r}, and parameter {key} has {list(state)}"
+                    f"its group lacks {self._IDENTIFYING_OPTION!r}, and parameter {key} has {list(state)}"
                 )
             if state.get("lagging") and "lagging" not in self._required(saved, state):
                 raise self._refusal(
@@ -135,17 +131,18 @@ class NamedOptimizer(Optimizer):
                 step = steps[key] = steps.get(key) or self._sparse_step(group, *key)
             plan = PlannedStep(param, weights, grad, state, seed_for(group, count, number), step)
             planned.append(plan)
+            arrays = [state[slot.name] for slot in slots]
             if step is not None:
-                jobs.append(self._job(plan, step, [state[slot.name] for slot in slots]))
-            elif grad is not None:
-                _check_dense(plan, slots, number)
+                jobs.append(self._job(plan, step, arrays))
+            elif isinstance(grad, Tensor):
+                check_dense(weights, grad, arrays, plan.seed, number)
                 if (kind := (weights.dtype, weights.device)) not in kinds:
                     kinds.add(kind)
                     self._rehearse(group, weights, number)
                 dense.setdefault(id(group), (group, []))[1].append(plan)
         self._review(planned)
 
-        _stepping.run(jobs)
+        run(jobs)
         for group, plans in dense.values():
             self._step_dense(group, plans)
         for plan in planned:
@@ -175,11 +172,11 @@ class NamedOptimizer(Optimizer):
             check_tensor(state[slot.name], "A parameter's state", {*TRAINABLE, torch.int32})
             check_writable(state[slot.name], "A parameter's state")
         for slot in slots:
-            state[slot.name][ids] = state[slot.name].new_tensor(_start(slot, weights))
+            state[slot.name][ids] = state[slot.name].new_tensor(initial_value(slot, weights))
         return state
 
-    def _job(self, plan: PlannedStep, step: Step, tables: list[Tensor]) -> TensorJob:
-        return _stepping.make_job(step, plan.grad, plan.weights, tables, plan.seed)
+    def _job(self, plan: PlannedStep, step: Step, arrays: list[Tensor]) -> TensorJob:
+        return make_job(step, plan.grad, plan.weights, arrays, plan.seed)
 
     def _review(self, planned: list[PlannedStep]) -> None:
         """The last chance to raise or warn before anything is written."""
@@ -213,119 +210,28 @@ class NamedOptimizer(Optimizer):
             torch.autograd.graph.increment_version(plan.param)
 
     def _step_dense(self, group: Group, plans: list[PlannedStep]) -> None:
-        wide = [_cast(plan.weights, arithmetic_dtype(plan.weights.dtype)) for plan in plans]
-        grads = [_cast(plan.grad, own.dtype) for plan, own in zip(plans, wide, strict=True)]
+        wide = [as_dtype(plan.weights, arithmetic_dtype(plan.weights.dtype)) for plan in plans]
+        grads = [as_dtype(plan.grad, own.dtype) for plan, own in zip(plans, wide, strict=True)]
         self._dense_steps(group, wide, grads, [plan.state for plan in plans])
         for plan, own in zip(plans, wide, strict=True):
             if own is not plan.weights:
-                _stepping.assign(plan.weights, own, plan.seed)
+                assign(plan.weights, own, plan.seed)
 
     def _complete_state(
         self, group: Group, slots: Sequence[Slot], weights: Tensor, old: State, number: int
     ) -> State:
         """A copy of the state, with what it lacks made, and what the user has replaced checked."""
-        state, wide = dict(old), arithmetic_dtype(weights.dtype)
-        count, whole, device = state.get("step"), weights.shape, weights.device
+        state = dict(old)
+        count = state.get("step")
         if count is None:
             if (count := self._first_count(group, weights)) is not None:
                 state["step"] = count
         elif isinstance(count, Tensor) and count.is_inference():
-            state["step"] = count.clone()  # It could not be advanced once the rows had moved.
-        for slot in slots:
-            key, shape = slot.name, whole if slot.per == "entry" else slot.shape_for(whole)
-            table, dtype = state.get(key), state_dtype(slot, wide)
-            if table is None:
-                value = _start(slot, weights)
-                state[key] = on_huge_pages(
-                    weights.new_full(shape, value, dtype=dtype)
-                    if slot.per == "row"
-                    else torch.full_like(weights, value, dtype=dtype)
-                )
-                continue
-            if not isinstance(table, Tensor):
-                check_tensor(table, f"State {key!r} of parameter {number}")
-            if table.shape != shape:
-                raise ValueError(
-                    f"Parameter {number} needs state {key!r} of shape {tuple(shape)}, but it has shape "
-                    f"{tuple(table.shape)}. When a table changes size, resize its state too: "
-                    "reset_rows(param, new_ids) does so for added rows."
-                )
-            if (
-                table.dtype is not dtype
-                or table.layout is not torch.strided
-                or table.device != device
-            ):
-                check_storage(table, f"State {key!r} of parameter {number}")
-                state[key] = table.to(device, dtype).to_dense()
+            state["step"] = (
+                count.clone()
+            )  # Advancing the original would raise, after rows had moved.
+        complete_arrays(state, slots, weights, number)
         return state
-
-
-def renamed(rule: Rule, *names: str) -> tuple[Slot, ...]:
-    return tuple(slot._replace(name=name) for slot, name in zip(rule.slots, names, strict=True))
-
-
-def lengthened(table: Tensor, slot: Slot, weights: Tensor) -> Tensor:
-    """A slot's array, with new rows for any that its parameter has gained."""
-    rows, *row = slot.shape_for(weights.shape)
-    if not table.dim() or len(table) >= rows or [*table.shape[1:]] != row:
-        return table
-    check_storage(table, "A parameter's state")
-    table = table.to_dense()
-    added = table.new_tensor(_start(slot, weights)).expand(rows - len(table), *row)
-    return on_huge_pages(torch.cat([table, added]))
-
-
-def _start(slot: Slot, weights: Tensor) -> Any:
-    """As in torch, both parts of a complex accumulator start at the initial value."""
-    start: Any = slot.init
-    return complex(start, start) if weights.is_complex() and not slot.width else start
-
-
-def on_huge_pages(table: Tensor) -> Tensor:
-    if type(table) is Tensor and table.is_cpu:
-        prefer_huge_pages(table.data_ptr(), table.nbytes)
-    return table
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype is dtype else tensor.resolve_neg().to(dtype)
-
-
-def _check_dense(plan: PlannedStep, slots: Sequence[Slot], number: int) -> None:
-    """Finds, before anything is written, what torch's step would raise on halfway."""
-    if plan.grad.shape != plan.weights.shape or plan.grad.device != plan.weights.device:
-        raise ValueError(
-            f"Parameter {number} is {tuple(plan.weights.shape)} on {plan.weights.device}, but its "
-            f"gradient is {tuple(plan.grad.shape)} on {plan.grad.device}. Set its grad to None."
-        )
-    weights, tables = plan.weights, [plan.state[slot.name] for slot in slots]
-    ordinary = type(plan.grad) is Tensor
-    for tensor in weights, *tables:
-        if not is_ordinary(tensor, FLOATS) or tensor.is_inference():
-            ordinary = False
-            check_storage(tensor, "A parameter or its state")
-            check_writable(tensor, "A parameter or its state")
-    if ordinary and plan.seed is None:
-        return
-    rounded_by_jax = plan.seed is not None and weights.dtype != arithmetic_dtype(weights.dtype)
-    if rounded_by_jax or (weights.dtype not in TRAINABLE and not is_wrapper(weights)):
-        check_tensor(weights, f"Parameter {number}", TRAINABLE)
-        _runtime.enter(weights)
-    tensors = weights, plan.grad, *tables
-    if len({is_wrapper(x) and hasattr(x, "device_mesh") for x in tensors}) > 1:
-        raise TypeError(
-            f"Parameter {number}, its gradient and its state mix DTensors with plain tensors: "
-            f"{', '.join(type(x).__name__ for x in tensors)}. Distribute all of them or none."
-        )
-
-
-def dense_counts(group: Group, weights: list[Tensor], states: list[State]) -> list[Tensor]:
-    """The counts as torch's steps need them. A SparseAdam checkpoint has plain integers."""
-    for own, state in zip(weights, states, strict=True):
-        if not isinstance(state["step"], Tensor):
-            device = own.device if group.get("fused") else "cpu"
-            state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32, device=device)
-    return [state["step"] for state in states]
 
 
 def nonzero(value: Any) -> float | None:

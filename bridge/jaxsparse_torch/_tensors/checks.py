@@ -4,11 +4,21 @@ Neither checks a pointer, and DLPack describes a tensor that has no memory of it
 one that has. So a tensor is refused unless it is known to be plain.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, nn
 from torch.masked import MaskedTensor
+
+from .._compat import (
+    coo_indices,
+    coo_values,
+    has_storage,
+    inner_tensors,
+    is_zero_tensor,
+    masked_data,
+    masked_mask,
+)
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 TRAINABLE = FLOATS | {torch.complex64, torch.complex128}
@@ -23,12 +33,12 @@ JAX_DTYPES = TRAINABLE | {
 
 _PLAIN = Tensor, nn.Parameter
 _STRIDED = torch.strided
-_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
-    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
-    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
-    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
-    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+_PARTS: dict[torch.layout, tuple[Callable[[Tensor], Tensor], ...]] = {
+    torch.sparse_coo: (coo_indices, coo_values),
+    torch.sparse_csr: (Tensor.crow_indices, Tensor.col_indices, Tensor.values),
+    torch.sparse_bsr: (Tensor.crow_indices, Tensor.col_indices, Tensor.values),
+    torch.sparse_csc: (Tensor.ccol_indices, Tensor.row_indices, Tensor.values),
+    torch.sparse_bsc: (Tensor.ccol_indices, Tensor.row_indices, Tensor.values),
 }
 
 
@@ -84,13 +94,13 @@ def check_storage(tensor: Tensor, what: str) -> None:
     parts: list[object] = []
     if type(tensor) in _PLAIN or not (is_wrapper(tensor) or nn.parameter.is_lazy(tensor)):
         if tensor.layout is not _STRIDED:
-            parts = [getattr(tensor.detach(), name)() for name in _PARTS.get(tensor.layout, ())]
-        elif not tensor.is_nested and torch._C._has_storage(tensor) and _is_freed(tensor):
+            parts = [part_of(tensor.detach()) for part_of in _PARTS.get(tensor.layout, ())]
+        elif not tensor.is_nested and has_storage(tensor) and _is_freed(tensor):
             raise _freed(tensor, what)
     elif isinstance(tensor, MaskedTensor):
-        parts = [tensor._masked_data, tensor._masked_mask]
-    elif hasattr(tensor, "__tensor_flatten__"):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        parts = [masked_data(tensor), masked_mask(tensor)]
+    else:
+        parts = inner_tensors(tensor)
     for part in parts:
         if isinstance(part, Tensor):
             check_storage(part, what)
@@ -103,7 +113,7 @@ def check_writable(tensor: Tensor, what: str) -> None:
             f"{what} was made under torch.inference_mode(), so it cannot change outside it. "
             "Replace it with a clone."
         )
-    if tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj():
+    if is_zero_tensor(tensor) or tensor.is_neg() or tensor.is_conj():
         raise RuntimeError(
             f"{what} is a ZeroTensor, or a view that negates or conjugates its memory. "
             "Replace it with a clone."

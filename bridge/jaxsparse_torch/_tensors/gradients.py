@@ -10,6 +10,7 @@ from torch.masked import MaskedTensor
 
 from jaxsparse._interop import Slot, count_rows
 
+from .._compat import coo_entry_count, coo_indices, coo_values, masked_data
 from .checks import ID_DTYPES, check_storage, readable
 
 
@@ -76,11 +77,11 @@ def state_dtype(slot: Slot, wide: torch.dtype) -> torch.dtype:
 def weights_of(param: Tensor) -> Tensor:
     """What is trained, in the parameter's own memory."""
     if isinstance(param, MaskedTensor):
-        param = param._masked_data
+        param = masked_data(param)
     if param.layout == torch.strided:
         return param
     if param.layout == torch.sparse_coo:
-        return param.detach()._values()
+        return coo_values(param.detach())
     if param.layout == torch.sparse_csr and param.dim() == 2 + param.dense_dim():
         return param.detach().values()
     raise TypeError(
@@ -101,14 +102,14 @@ def plain(grad: Tensor) -> Tensor | CooGrad:
     """A strided tensor or a CooGrad. Whoever reads a CooGrad's memory first calls its `readable`."""
     masked = isinstance(grad, MaskedTensor)
     if not masked and grad.is_sparse and grad.sparse_dim():
-        return CooGrad(grad._indices(), grad._values())
+        return CooGrad(coo_indices(grad), coo_values(grad))
     check_storage(grad, "A gradient")
     if isinstance(grad, MaskedTensor):
         data, mask = grad.get_data().detach(), grad.get_mask()
         data, mask = torch.atleast_1d(data.to_dense(), mask.to_dense())
         return CooGrad(mask.nonzero().T, data[mask])
     if grad.is_sparse:
-        return grad._values().sum(0)
+        return coo_values(grad).sum(0)
     return grad if grad.layout == torch.strided else plain(grad.to_sparse_coo())
 
 
@@ -117,7 +118,7 @@ def merge_repeats(param: Tensor) -> None:
     if param.layout == torch.sparse_coo and not param.is_coalesced():
         check_storage(param, "A parameter")
         merged = param.detach().coalesce()
-        if merged._nnz() < param._nnz():
+        if coo_entry_count(merged) < coo_entry_count(param):
             with torch.no_grad():
                 param.copy_(merged)
 
@@ -147,7 +148,7 @@ def _pattern(param: Tensor) -> Tensor:
         param = param.detach()
         rows = torch.repeat_interleave(param.crow_indices().diff().long())
         return torch.stack([rows, param.col_indices().long()])
-    return param.detach()._indices()
+    return coo_indices(param.detach())
 
 
 def _ravel(indices: Tensor, shape: torch.Size) -> Tensor:

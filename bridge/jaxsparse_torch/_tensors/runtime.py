@@ -1,7 +1,6 @@
 """Sharing a process with JAX: devices, threads, forks, and 64-bit types."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import pathlib
@@ -13,6 +12,8 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from jaxsparse._interop import HostRuntime
+
+from .._compat import parallel_for
 
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags that Linux keeps for a process.
 _forked = False
@@ -59,9 +60,8 @@ def enter(tensor: torch.Tensor) -> None:
 def host() -> HostRuntime:
     """The kernel runs on torch's threads, except after a fork, when OpenMP may wait for dead ones."""
     _watch_forks()  # Finding the kernels has started JAX.
-    # Looking in torch's extension module also looks in the libraries that it loads.
     forked = _forked or _born_of_a_fork()
-    loop = None if forked else ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    loop = None if forked else parallel_for()
     return HostRuntime(to_dlpack, loop, torch.get_num_threads)
 
 

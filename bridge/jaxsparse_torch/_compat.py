@@ -1,0 +1,87 @@
+"""Names every private part of torch that the bridge uses, so that a new torch is checked here alone.
+
+What a step calls is bound to torch's own C function or to an `attrgetter`. A Python wrapper would
+add a frame for each table in each step. Only code that runs rarely is wrapped in a function.
+"""
+
+import ctypes
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+# The parts of a sparse COO tensor. The public `indices()` and `values()` refuse an uncoalesced one.
+coo_indices: Callable[[Tensor], Tensor] = Tensor._indices
+coo_values: Callable[[Tensor], Tensor] = Tensor._values
+coo_entry_count: Callable[[Tensor], int] = Tensor._nnz
+
+# The parts of a MaskedTensor, in its own memory and outside autograd.
+masked_data: Callable[[Tensor], Tensor] = attrgetter("_masked_data")
+masked_mask: Callable[[Tensor], Tensor] = attrgetter("_masked_mask")
+
+# The counter of in-place writes, by which autograd notices that a saved tensor has changed.
+version: Callable[[Tensor], int] = attrgetter("_version")
+
+# A ZeroTensor is autograd's tensor of zeros, which has no memory.
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+
+# `storage_use_count(storage_handle(storage))` counts the objects that keep a storage alive.
+storage_handle: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
+storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count
+
+# Switches autograd without a context manager. `torch.no_grad` costs a twentieth of a small step.
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+
+# The node of the backward graph that autograd is running, for use inside a hook.
+current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+is_in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+# torch has public ways to register the following hooks, but none to see which are registered.
+Hooks = Mapping[Any, Callable[..., Any]]
+GLOBAL_STEP_PRE_HOOKS: Hooks = _global_optimizer_pre_hooks
+GLOBAL_STEP_POST_HOOKS: Hooks = _global_optimizer_post_hooks
+step_pre_hooks: Callable[[Optimizer], Hooks] = attrgetter("_optimizer_step_pre_hooks")
+step_post_hooks: Callable[[Optimizer], Hooks] = attrgetter("_optimizer_step_post_hooks")
+state_dict_pre_hooks: Callable[[Optimizer], Hooks] = attrgetter("_optimizer_state_dict_pre_hooks")
+post_accumulate_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
+
+
+def set_post_accumulate_hooks(param: Tensor, hooks: dict[Any, Any]) -> None:
+    """Makes autograd call `hooks` after it adds to `param.grad`, even if `param` is frozen or lazy."""
+    param._post_accumulate_grad_hooks = hooks
+
+
+def set_gradient_hook(param: Tensor, key: str, hook: Callable[[Tensor], None]) -> None:
+    """Registers `hook` as `param.register_hook` does, but replaces any earlier hook under `key`."""
+    hooks: Any = param._backward_hooks or OrderedDict()
+    hooks[key] = hook
+    param._backward_hooks = hooks
+
+
+def copy_parameters_last(module: nn.Module) -> None:
+    """Makes `deepcopy` and `pickle` reach the parameters of `module` after its hooks.
+
+    Both visit a module's attributes in order, so this moves the parameters to the end.
+    """
+    vars(module)["_parameters"] = vars(module).pop("_parameters")
+
+
+def inner_tensors(wrapper: Any) -> list[object]:
+    """Returns what a tensor subclass such as DTensor wraps, or nothing if the class does not say."""
+    if not hasattr(wrapper, "__tensor_flatten__"):
+        return []
+    return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+
+
+def parallel_for() -> Any:
+    """Returns the C function that runs a loop on torch's threads, as a ctypes function pointer."""
+    # A search of torch's extension module also covers the libraries that the module loads.
+    return ctypes.CDLL(torch._C.__file__).torch_parallel_for

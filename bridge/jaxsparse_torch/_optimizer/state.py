@@ -1,0 +1,66 @@
+"""x"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jaxsparse._interop import Rule, Slot, prefer_huge_pages
+
+from .._tensors.checks import check_storage, check_tensor
+from .._tensors.gradients import arithmetic_dtype, state_dtype
+from .base import State
+
+
+def complete_arrays(state: State, slots: Sequence[Slot], weights: Tensor, number: int) -> None:
+    compute_dtype, whole, device = arithmetic_dtype(weights.dtype), weights.shape, weights.device
+    for slot in slots:
+        key, shape = slot.name, whole if slot.per == "entry" else slot.shape_for(whole)
+        array, dtype = state.get(key), state_dtype(slot, compute_dtype)
+        if array is None:
+            value = initial_value(slot, weights)
+            state[key] = on_huge_pages(
+                weights.new_full(shape, value, dtype=dtype)
+                if slot.per == "row"
+                else torch.full_like(weights, value, dtype=dtype)
+            )
+            continue
+        if not isinstance(array, Tensor):
+            check_tensor(array, f"State {key!r} of parameter {number}")
+        if array.shape != shape:
+            raise ValueError(
+                f"Parameter {number} needs state {key!r} of shape {tuple(shape)}, but it has shape "
+                f"{tuple(array.shape)}. When a table changes size, resize its state too: "
+                "reset_rows(param, new_ids) does so for added rows."
+            )
+        if array.dtype is not dtype or array.layout is not torch.strided or array.device != device:
+            check_storage(array, f"State {key!r} of parameter {number}")
+            state[key] = array.to(device, dtype).to_dense()
+
+
+def renamed(rule: Rule, *names: str) -> tuple[Slot, ...]:
+    return tuple(slot._replace(name=name) for slot, name in zip(rule.slots, names, strict=True))
+
+
+def lengthened(array: Tensor, slot: Slot, weights: Tensor) -> Tensor:
+    """A slot's array, with new rows for any that its parameter has gained."""
+    rows, *row = slot.shape_for(weights.shape)
+    if not array.dim() or len(array) >= rows or [*array.shape[1:]] != row:
+        return array
+    check_storage(array, "A parameter's state")
+    array = array.to_dense()
+    added = array.new_tensor(initial_value(slot, weights)).expand(rows - len(array), *row)
+    return on_huge_pages(torch.cat([array, added]))
+
+
+def initial_value(slot: Slot, weights: Tensor) -> Any:
+    """As in torch, both parts of a complex accumulator start at the initial value."""
+    start: Any = slot.init
+    return complex(start, start) if weights.is_complex() and not slot.width else start
+
+
+def on_huge_pages(array: Tensor) -> Tensor:
+    if type(array) is Tensor and array.is_cpu:
+        prefer_huge_pages(array.data_ptr(), array.nbytes)
+    return array
