@@ -1,4 +1,4 @@
-"""jaxsparse's optimizers for PyTorch. JAX is imported when one of these names is first used."""
+"""Provides jaxsparse's optimizers for PyTorch. JAX is imported when a public name is first used."""
 
 import importlib
 import os
@@ -53,10 +53,11 @@ _MEMORY_SETTINGS = (
     "XLA_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
 )
+# By default JAX reserves most of a GPU's memory, which torch needs. A user's own setting is kept.
 if not any(name in os.environ for name in _MEMORY_SETTINGS):
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX would take most of torch's GPU.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-if not typing.TYPE_CHECKING:  # Type checkers would accept any misspelt name.
+if not typing.TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept misspelt names.
 
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():

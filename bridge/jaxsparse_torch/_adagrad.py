@@ -1,4 +1,4 @@
-"""Adagrad, with an accumulator for each entry or for each row."""
+"""Defines Adagrad, with an accumulator for each entry or for each row."""
 
 from collections.abc import Sequence
 
@@ -16,11 +16,13 @@ from ._tensors.gradients import CooGrad, weights_of
 
 
 class _Accumulating(NamedOptimizer):
+    """Keeps the one state array of both kinds of Adagrad, `state["sum"]`."""
+
     _RULE = ADAGRAD_EPS_OUTSIDE
     _IDENTIFYING_OPTION = "initial_accumulator_value"
 
     def add_param_group(self, param_group: Group) -> None:
-        """Also makes the group's state, which torch's Adagrad has from the start."""
+        """Adds a group and creates its state at once, as torch's Adagrad has state from the start."""
         super().add_param_group(param_group)
         slots = self._slots(param_group)
         for param in param_group["params"]:
@@ -48,14 +50,25 @@ class _Accumulating(NamedOptimizer):
 
 
 class Adagrad(_Accumulating):
-    """A drop-in for `torch.optim.Adagrad`: its arguments, numbers and state.
+    """Replaces `torch.optim.Adagrad`, with the same arguments, numbers and state.
 
         a += g²        w −= lr / (1 + (t − 1)·lr_decay) · g / (√a + eps)
 
-    Unlike torch's, it takes `weight_decay` with sparse gradients, on touched rows; honours a group's
-    `initial_accumulator_value`; and takes half precision, sparse parameters and `MaskedTensor`s.
+    Unlike torch's optimizer, this class allows `weight_decay` with sparse gradients, where it acts
+    on the touched rows, and honours a group's `initial_accumulator_value`. It also accepts half
+    precision, sparse parameters and `MaskedTensor`s.
 
     Args:
+        params: The parameters to train, or dicts that define groups of them.
+        lr: The learning rate.
+        lr_decay: How fast the rate falls with the step count `t`.
+        weight_decay: The multiple of the weights that is added to the gradient.
+        initial_accumulator_value: The value at which `a` starts.
+        eps: The term added to the denominator.
+        foreach: Whether dense steps use torch's multi-tensor form.
+        maximize: Whether to ascend the gradient.
+        differentiable: Must be False.
+        fused: Whether dense steps use torch's fused form.
         stochastic_rounding: Whether half-precision parameters are rounded stochastically.
 
     >>> table = torch.nn.Embedding(9, 4, sparse=True)
@@ -108,12 +121,21 @@ class Adagrad(_Accumulating):
 
 
 class RowWiseAdagrad(_Accumulating):
-    """FBGEMM's row-wise Adagrad, whose `state["sum"]` is one number a row.
+    """Takes the steps of FBGEMM's row-wise Adagrad, whose `state["sum"]` has one number for each row.
 
         g += weight_decay·w        a += mean(g²)        w −= lr · g / (√a + eps)
 
-    The mean is over the last axis; in a vector every entry is a row. A dense gradient touches every
-    row. The arguments are those of `Adagrad`.
+    The mean is over the last axis. In a vector, every entry is a row. A dense gradient touches
+    every row.
+
+    Args:
+        params: The parameters to train, or dicts that define groups of them.
+        lr: The learning rate.
+        initial_accumulator_value: The value at which `a` starts.
+        eps: The term added to the denominator.
+        weight_decay: The multiple of the weights that is added to the gradient.
+        maximize: Whether to ascend the gradient.
+        stochastic_rounding: Whether half-precision parameters are rounded stochastically.
 
     >>> table = torch.nn.Embedding(9, 4, sparse=True)
     >>> jaxsparse_torch.RowWiseAdagrad(table.parameters()).state[table.weight]["sum"].shape

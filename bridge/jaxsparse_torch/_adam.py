@@ -1,4 +1,4 @@
-"""SparseAdam, Adam and AdamW."""
+"""Defines SparseAdam, Adam and AdamW."""
 
 import math
 import warnings
@@ -32,6 +32,15 @@ _WITH_PEAK = renamed(AMSGRAD, "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def adam_hyper(group: Group, count: int) -> dict[str, Any]:
+    """Builds the hyperparameters of the core's Adam rules.
+
+    Args:
+        group: A parameter group.
+        count: The number of the step, from 1.
+
+    Returns:
+        The betas and eps by name, with the bias corrections unless each row has its own count.
+    """
     beta1, beta2 = map(float, group["betas"])
     b1, b2 = EmaWeights(beta1, 1 - beta1), EmaWeights(beta2, 1 - beta2)
     hyper = {"b1": b1, "b2": b2, "eps": float(group["eps"]), "eps_root": 0.0}
@@ -45,17 +54,22 @@ def _rule(group: Group) -> Rule:
 
 
 class SparseAdam(NamedOptimizer):
-    """A drop-in for `torch.optim.SparseAdam`: its arguments, numbers and state.
+    """Replaces `torch.optim.SparseAdam`, with the same arguments, numbers and state.
 
         w −= lr · √(1 − β2^t) / (1 − β1^t) · m / (√v + eps)
 
-    Repeated rows are summed first, and untouched rows keep every bit. Unlike torch's, it takes
-    `lr=0`, half precision, sparse parameters and `MaskedTensor` gradients.
+    Repeated rows are summed first, and untouched rows keep every bit. Unlike torch's optimizer,
+    this class accepts `lr=0`, half precision, sparse parameters and `MaskedTensor` gradients.
 
     Args:
+        params: The parameters to train, or dicts that define groups of them.
+        lr: The learning rate.
+        betas: The decay rates of the gradient's first and second moments.
+        eps: The term added to the denominator.
+        maximize: Whether to ascend the gradient.
         stochastic_rounding: Whether half-precision parameters are rounded stochastically.
-        per_row_count: Whether t is each row's own number of touches, as in `jaxsparse.adam`. The step
-            is then `Adam`'s, in which eps is added after the correction.
+        per_row_count: Whether t is each row's own number of touches, as in `jaxsparse.adam`. The
+            step is then `Adam`'s, in which eps is added after the bias correction.
 
     >>> table = torch.nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=True)
     >>> optimizer = jaxsparse_torch.SparseAdam(table.parameters(), lr=0.5)
@@ -106,7 +120,7 @@ class SparseAdam(NamedOptimizer):
         if isinstance(grad, CooGrad):
             return real_rows(grad, "per_row_count") if group.get("per_row_count") else grad
         if group["lr"] == 0 and not grad.any():
-            return None  # This is how torch.distributed.checkpoint asks for the state to be made.
+            return None  # torch.distributed.checkpoint takes such a step to create the state.
         raise RuntimeError(
             f"SparseAdam does not support dense gradients, and got one of shape {tuple(grad.shape)}. "
             "Use jaxsparse_torch.Adam, which takes both kinds, or build the layer with sparse=True."
@@ -115,21 +129,35 @@ class SparseAdam(NamedOptimizer):
     def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
         hyper = adam_hyper(group, count)
         if not group.get("per_row_count"):
+            # torch's SparseAdam adds eps before the bias correction, and the rule adds it after.
             hyper["eps"] /= math.sqrt(hyper["corrections"][1])
         return Step(_rule(group), hyper, scale=-float(group["lr"]), negate=bool(group["maximize"]))
 
 
 class Adam(NamedOptimizer):
-    """`torch.optim.Adam` for models that mix sparse and dense gradients.
+    """Takes the steps of `torch.optim.Adam`, for models that mix sparse and dense gradients.
 
-    A dense gradient gets torch's step. A sparse one gets the same formula, weight decay included,
-    on its touched rows; the others keep every bit. A parameter may have either kind at any step.
-    `foreach` and `fused` apply to the dense steps.
+    A dense gradient gets torch's step. A sparse gradient gets the same formula, weight decay
+    included, on its touched rows, and the other rows keep every bit. A parameter may have either
+    kind of gradient at any step.
 
     Args:
+        params: The parameters to train, or dicts that define groups of them.
+        lr: The learning rate.
+        betas: The decay rates of the gradient's first and second moments.
+        eps: The term added to the denominator.
+        weight_decay: The multiple of the weights that is added to the gradient.
+        amsgrad: Whether to divide by the largest second moment so far.
+        foreach: Whether dense steps use torch's multi-tensor form.
+        maximize: Whether to ascend the gradient.
+        capturable: Must be False.
+        differentiable: Must be False.
+        fused: Whether dense steps use torch's fused form.
+        decoupled_weight_decay: Whether weight decay shrinks the weights directly, as in `AdamW`.
         stochastic_rounding: Whether half-precision parameters are rounded stochastically.
-        per_row_count: Whether each row's bias correction counts its own touches, as in
-            `jaxsparse.adam`. They are kept in `state["row_count"]`, and a dense gradient touches all.
+        per_row_count: Whether each row's bias correction counts that row's touches, as in
+            `jaxsparse.adam`. The counts are kept in `state["row_count"]`, and a dense gradient
+            touches every row.
 
     >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4, sparse=True), torch.nn.Linear(4, 1))
     >>> optimizer = jaxsparse_torch.Adam(model.parameters())
@@ -190,7 +218,7 @@ class Adam(NamedOptimizer):
         return real_rows(grad, "per_row_count") if group.get("per_row_count") else grad
 
     def _required(self, saved: Group, state: State) -> list[str]:
-        # SparseAdam has no such option.
+        # A group saved by SparseAdam has no `amsgrad`, and must not inherit this optimizer's.
         return super()._required({"amsgrad": False, **saved}, state)
 
     def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
@@ -224,9 +252,25 @@ class Adam(NamedOptimizer):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW` for models that mix sparse and dense gradients: `Adam` with decoupled decay.
+    """Takes the steps of `torch.optim.AdamW`, for models that mix sparse and dense gradients.
 
-    Only touched rows decay. `ExactAdamW` gives the result of a dense AdamW instead.
+    This is `Adam` with decoupled weight decay. Under a sparse gradient only the touched rows decay.
+    Use `ExactAdamW` for the result of dense AdamW.
+
+    Args:
+        params: The parameters to train, or dicts that define groups of them.
+        lr: The learning rate.
+        betas: The decay rates of the gradient's first and second moments.
+        eps: The term added to the denominator.
+        weight_decay: A step shrinks the weights by `lr * weight_decay` of their value.
+        amsgrad: Whether to divide by the largest second moment so far.
+        maximize: Whether to ascend the gradient.
+        foreach: Whether dense steps use torch's multi-tensor form.
+        capturable: Must be False.
+        differentiable: Must be False.
+        fused: Whether dense steps use torch's fused form.
+        stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+        per_row_count: Whether each row's bias correction counts that row's touches, as in `Adam`.
 
     >>> jaxsparse_torch.AdamW(torch.nn.Embedding(9, 4, sparse=True).parameters()).defaults["weight_decay"]
     0.01

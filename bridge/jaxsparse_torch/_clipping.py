@@ -1,4 +1,4 @@
-"""Clipping for sparse and dense gradients together."""
+"""Clips sparse and dense gradients together, with the results that dense gradients would give."""
 
 from collections.abc import Callable, Iterable
 
@@ -20,9 +20,18 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """The norm of the tensors' dense equivalents, as one vector, in at least float32.
+    """Computes the norm of the tensors' dense equivalents, taken as one vector.
 
-    Repeated rows are summed first. The arguments are those of `torch.nn.utils.get_total_norm`.
+    This replaces `torch.nn.utils.get_total_norm`. Repeated rows are summed first.
+
+    Args:
+        tensors: A tensor or several, dense or sparse.
+        norm_type: The order of the norm, which may be `inf`.
+        error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
+        foreach: Whether to use torch's multi-tensor form for the norm.
+
+    Returns:
+        The norm, in at least float32.
 
     >>> jaxsparse_torch.get_total_norm([torch.tensor([0.0, 3.0]).to_sparse(), torch.tensor([4.0])])
     tensor(5.)
@@ -40,10 +49,20 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Scales gradients so that their total norm is at most `max_norm`, and returns the norm before.
+    """Scales gradients so that their total norm is at most `max_norm`.
 
-    The arguments are those of `torch.nn.utils.clip_grad_norm_`. A sparse `.grad` is replaced, not
-    changed, since two layers' gradients can share their values.
+    This replaces `torch.nn.utils.clip_grad_norm_`. A sparse `.grad` is replaced by a new tensor and
+    is not changed in place, since two layers' gradients can share their values.
+
+    Args:
+        parameters: A parameter or several. Those without a gradient are skipped.
+        max_norm: The largest norm to allow.
+        norm_type: The order of the norm, which may be `inf`.
+        error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
+        foreach: Whether to use torch's multi-tensor form for the norm.
+
+    Returns:
+        The total norm before clipping.
 
     >>> table = torch.nn.Embedding(9, 4, sparse=True)
     >>> table(torch.full((100,), 3)).sum().backward()
@@ -75,7 +94,13 @@ def clip_grads_with_norm_(
 ) -> None:
     """Scales gradients as `clip_grad_norm_` would if their norm were `total_norm`.
 
-    The arguments are those of `torch.nn.utils.clip_grads_with_norm_`.
+    This replaces `torch.nn.utils.clip_grads_with_norm_`.
+
+    Args:
+        parameters: A parameter or several. Those without a gradient are skipped.
+        max_norm: The largest norm to allow.
+        total_norm: The norm to assume, such as the result of `get_total_norm`.
+        foreach: Accepted for compatibility with torch, and unused.
 
     >>> table = torch.nn.Embedding(2, 1, sparse=True)
     >>> table(torch.tensor([1])).sum().backward()
@@ -95,7 +120,12 @@ def clip_grad_value_(
 ) -> None:
     """Clamps gradients to ±`clip_value`, after summing repeated rows.
 
-    The arguments are those of `torch.nn.utils.clip_grad_value_`.
+    This replaces `torch.nn.utils.clip_grad_value_`.
+
+    Args:
+        parameters: A parameter or several. Those without a gradient are skipped.
+        clip_value: The largest magnitude to allow.
+        foreach: Accepted for compatibility with torch, and unused.
 
     >>> table = torch.nn.Embedding(2, 1, sparse=True)
     >>> table(torch.full((100,), 1)).sum().backward()
@@ -109,15 +139,16 @@ def clip_grad_value_(
 
 
 def summed_rows(x: Tensor) -> CooGrad:
-    """A COO tensor's rows, each once, in at least float32 and in memory of their own."""
+    """Returns the rows of COO tensor `x`, with repeats summed in at least float32, in new memory."""
     return _coalesced(CooGrad(coo_indices(x), coo_values(x)), x.shape)
 
 
 def _scaling(max_norm: float, norm: Tensor) -> Callable[[Tensor], Tensor]:
+    """Returns a function that scales values in place, as clipping `norm` to `max_norm` requires."""
     factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
 
     def scale(values: Tensor) -> Tensor:
-        # On the CPU, looking at the factor costs nothing.
+        # Reading the factor is free on the CPU, but on a GPU it would wait for the device.
         return values if factor.is_cpu and factor == 1 else values.mul_(factor.to(values.device))
 
     return scale
@@ -132,14 +163,14 @@ def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def _summed(grad: Tensor | CooGrad, shape: torch.Size) -> Tensor | CooGrad:
-    """In at least float32."""
+    """Returns a gradient in at least float32, with any repeated rows summed."""
     if isinstance(grad, CooGrad):
         return _coalesced(grad, shape or torch.Size([1]))
     return grad.to(arithmetic_dtype(grad.dtype))
 
 
 def _coalesced(grad: CooGrad, shape: torch.Size) -> CooGrad:
-    """Each row once, in memory of its own."""
+    """Sums repeated rows into new memory, on the kernels if possible and otherwise through XLA."""
     if lookup.can_coalesce(grad, shape):
         return lookup.coalesce(grad, shape[0])
     indices, values = coalesced(grad, shape)
@@ -147,7 +178,7 @@ def _coalesced(grad: CooGrad, shape: torch.Size) -> CooGrad:
 
 
 def _entries(summed: Tensor | CooGrad, shape: torch.Size) -> list[Tensor]:
-    """Tensors that hold the dense equivalent's entries, with one zero for all the absent ones."""
+    """Returns tensors that hold the dense equivalent's entries, with one zero for all absent ones."""
     if not isinstance(summed, CooGrad):
         return [summed]
     values = summed.values
@@ -155,7 +186,10 @@ def _entries(summed: Tensor | CooGrad, shape: torch.Size) -> list[Tensor]:
 
 
 def _may_become(param: Tensor, summed: CooGrad) -> bool:
-    """Whether `.grad` can be the sum, which spares the step its sort. Half precision would round it."""
+    """Returns whether `summed` can replace `param.grad`, which saves the step from sorting again.
+
+    A half-precision gradient is not replaced, since storing the float32 sums would round them.
+    """
     grad = param.grad
     plain_coo = type(grad) is Tensor and grad.is_sparse and param.layout == torch.strided
     return plain_coo and grad is not None and grad.dtype == summed.values.dtype
@@ -164,11 +198,15 @@ def _may_become(param: Tensor, summed: CooGrad) -> bool:
 def _total_norm(
     values: list[list[Tensor]], norm_type: float, error_if_nonfinite: bool, foreach: bool | None
 ) -> Tensor:
-    parts = [part for own in values for part in own if part.numel()]
+    parts = [part for entries in values for part in entries if part.numel()]
     return torch.nn.utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)
 
 
 def _change(param: Tensor, in_place: Callable[[Tensor], Tensor], *, summed: bool) -> None:
+    """Applies `in_place` to the values of `param.grad`, whatever its layout.
+
+    A COO gradient's values are copied first, and with `summed` its repeated rows are summed.
+    """
     grad = param.grad
     assert grad is not None
     if isinstance(grad, MaskedTensor):

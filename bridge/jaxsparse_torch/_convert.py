@@ -1,4 +1,4 @@
-"""Tensors to JAX arrays and back, over DLPack."""
+"""Converts between torch tensors and JAX arrays, through DLPack."""
 
 import math
 from typing import Any
@@ -18,11 +18,20 @@ from ._tensors.gradients import CooGrad, plain
 
 
 def to_jax(tensor: Tensor) -> jax.Array | SparseRows:
-    """A dense tensor as a JAX array, and a sparse one as `SparseRows`.
+    """Converts a dense tensor to a JAX array, and a sparse tensor to `SparseRows`.
 
-    A contiguous, aligned dense tensor shares its memory with the array, so leave it unchanged while
-    the array is in use. float64 is refused unless `jax_enable_x64` is on, and so are integers that
-    32 bits cannot hold. An id outside a sparse tensor raises `IndexError`.
+    A contiguous, aligned dense tensor shares its memory with the array, so leave the tensor
+    unchanged while the array is in use. Unless `jax_enable_x64` is on, float64 is refused, and so
+    are integers that do not fit in 32 bits.
+
+    Args:
+        tensor: A dense, sparse or masked tensor, on the CPU or a CUDA device.
+
+    Returns:
+        An array or `SparseRows` of the same shape.
+
+    Raises:
+        IndexError: If a sparse tensor has an id outside its shape.
 
     >>> jaxsparse_torch.to_jax(torch.eye(3).to_sparse(1))
     SparseRows(shape=(3, 3), slots=3, dtype=float32)
@@ -47,9 +56,16 @@ def to_jax(tensor: Tensor) -> jax.Array | SparseRows:
 
 
 def to_torch(value: jax.Array | SparseRows) -> Tensor:
-    """A JAX array as a tensor that shares its memory, and `SparseRows` as a coalesced COO tensor.
+    """Converts a JAX array to a tensor, and `SparseRows` to a coalesced COO tensor.
 
-    Do not write to a dense result: the JAX array would change with it. Write to its `clone()`.
+    A dense result shares the array's memory, so writing to it would change the JAX array. Write to
+    its `clone()` instead.
+
+    Args:
+        value: A JAX array or `SparseRows`.
+
+    Returns:
+        A tensor of the same shape.
 
     >>> jaxsparse_torch.to_torch(jaxsparse.SparseRows([1, 1, -1], [1.0, 2.0, 9.0], (3,))).to_dense()
     tensor([0., 3., 0.])
@@ -65,10 +81,18 @@ def to_torch(value: jax.Array | SparseRows) -> Tensor:
 
 
 def array(tensor: Tensor, what: str = "The tensor") -> jax.Array:
-    """The only way by which a tensor reaches JAX."""
+    """Checks a dense tensor and hands it to JAX. Every tensor reaches JAX through this function.
+
+    Args:
+        tensor: A strided tensor.
+        what: The tensor's name at the start of an error message.
+
+    Returns:
+        An array that shares the tensor's memory, if that is contiguous and aligned, or else a copy.
+    """
     runtime.enter(tensor)
     tensor = readable(tensor, what).detach().contiguous()
-    if not is_aligned(tensor):  # JAX would copy it on the CPU, but XLA refuses it on a GPU.
+    if not is_aligned(tensor):  # JAX copies unaligned memory on the CPU, but refuses it on a GPU.
         tensor = tensor.clone()
     if tensor.is_cpu:
         return jax.dlpack.from_dlpack(_OnTheCpu(tensor))
@@ -77,11 +101,15 @@ def array(tensor: Tensor, what: str = "The tensor") -> jax.Array:
 
 
 def is_aligned(tensor: Tensor) -> bool:
+    """Returns whether `tensor` starts on a 64-byte boundary, which XLA needs to use it in place."""
     return tensor.data_ptr() % 64 == 0
 
 
 class _OnTheCpu:
-    """torch announces a pinned tensor as CUDA's host memory, which JAX takes to its CUDA back end."""
+    """Presents a tensor to DLPack as ordinary CPU memory.
+
+    torch describes a pinned tensor as CUDA host memory, which JAX would send to its CUDA back end.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self.__dlpack__ = tensor.__dlpack__
@@ -91,22 +119,49 @@ class _OnTheCpu:
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    """Returns the JAX dtype that has the same name as torch's `dtype`."""
     return jax.numpy.dtype(str(dtype).removeprefix("torch."))
 
 
 def capacity(nnz: int) -> int:
-    """One of a few sizes, since each new one compiles."""
+    """Rounds a number of entries up to one of a few sizes, since XLA compiles again for each size.
+
+    Args:
+        nnz: The number of entries in a sparse gradient.
+
+    Returns:
+        A power of two, at least 64.
+    """
     return max(64, 1 << (nnz - 1).bit_length())
 
 
 def to_entries(rows: CooGrad, shape: Any, size: int | None = None) -> Entries:
-    """Checked entries, padded to `size`."""
+    """Checks a sparse gradient's memory and ids, and converts it to the core's `Entries`.
+
+    Args:
+        rows: The gradient.
+        shape: The shape of its table.
+        size: The number of entries to pad to, or None for no padding.
+
+    Returns:
+        Entries that are not summed, with flat int32 ids and -1 for padding.
+    """
     rows = rows.readable()
     rows.check(shape)
     return unchecked_entries(rows, shape, size)
 
 
 def unchecked_entries(rows: CooGrad, shape: Any, size: int | None = None) -> Entries:
+    """Converts a sparse gradient to the core's `Entries`, once the caller has checked it.
+
+    Args:
+        rows: The gradient, in readable memory and with its ids inside the table.
+        shape: The shape of its table.
+        size: The number of entries to pad to, or None for no padding.
+
+    Returns:
+        The same entries as `to_entries` would.
+    """
     ids, values = rows.flat_ids(shape), rows.values
     if size is not None:
         ids, values = padded(ids, size, -1), padded(values, size, 0)
@@ -114,7 +169,15 @@ def unchecked_entries(rows: CooGrad, shape: Any, size: int | None = None) -> Ent
 
 
 def from_entries(entries: Entries, shape: Any) -> CooGrad:
-    """Summed entries without their padding. The values share JAX's memory."""
+    """Converts summed `Entries` to a sparse gradient.
+
+    Args:
+        entries: Entries with distinct ids, and any padding at the end.
+        shape: The shape of their table.
+
+    Returns:
+        The entries without the padding. The values share JAX's memory.
+    """
     ids, values = (torch.from_dlpack(x.block_until_ready()) for x in (entries.ids, entries.values))
     count = int((ids < entries.table_rows).sum())
     sparse = shape[: len(shape) - values.dim() + 1]
@@ -122,6 +185,15 @@ def from_entries(entries: Entries, shape: Any) -> CooGrad:
 
 
 def unravel(ids: Tensor, shape: Any) -> list[Tensor]:
+    """Splits flat row numbers into indices.
+
+    Args:
+        ids: Row numbers, in row-major order.
+        shape: The sizes of the sparse axes.
+
+    Returns:
+        One int64 tensor of indices for each axis.
+    """
     ids, columns = ids.long(), []
     for size in reversed(shape[1:]):
         columns.append(ids % size)
@@ -130,6 +202,16 @@ def unravel(ids: Tensor, shape: Any) -> list[Tensor]:
 
 
 def padded(tensor: Tensor, size: int, filler: int) -> Tensor:
+    """Copies a tensor into a longer one.
+
+    Args:
+        tensor: The tensor to copy.
+        size: The length of the result's first axis.
+        filler: The value of the added entries.
+
+    Returns:
+        A new tensor, outside autograd.
+    """
     result = tensor.new_empty((size, *tensor.shape[1:]))
     result[: len(tensor)] = tensor.detach()
     result[len(tensor) :].fill_(filler)
@@ -137,6 +219,7 @@ def padded(tensor: Tensor, size: int, filler: int) -> Tensor:
 
 
 def _check_narrowing(tensor: Tensor) -> None:
+    """Raises if JAX, without `jax_enable_x64`, would lose bits of `tensor`."""
     fix = 'Call jax.config.update("jax_enable_x64", True), or cast the tensor.'
     if tensor.dtype in (torch.float64, torch.complex128, torch.uint64):
         raise TypeError(f"JAX would silently narrow {tensor.dtype} to half its bits. {fix}")

@@ -1,4 +1,4 @@
-"""torch's EmbeddingBag, pooled on the kernels."""
+"""Defines a version of torch's `EmbeddingBag` that pools on jaxsparse's kernels."""
 
 from typing import Any
 
@@ -14,16 +14,17 @@ from ._tensors.gradients import arithmetic_dtype
 
 
 class EmbeddingBag(nn.EmbeddingBag):
-    """A drop-in for `torch.nn.EmbeddingBag`, whose gradient has each touched row once.
+    """Replaces `torch.nn.EmbeddingBag`, with a gradient that lists each touched row once.
 
-    The arguments, `state_dict` and `from_pretrained` are torch's, but `sparse` is `True` by default.
-    Neither pass stores a row for each id. The gradient is an ordinary COO tensor, so clipping,
-    `GradScaler`, DDP and any optimizer work. Half precision is summed in float32 and rounded once.
-    An id outside the table raises `IndexError`, and offsets out of order `ValueError`.
+    The arguments, `state_dict` and `from_pretrained` are torch's, but `sparse` is `True` by
+    default. Neither the forward nor the backward pass materializes a row for each id. The gradient
+    is an ordinary COO tensor, so clipping, `GradScaler`, DDP and any optimizer work. Half precision
+    is summed in float32 and rounded once. An id outside the table raises `IndexError`, and offsets
+    that are out of order raise `ValueError`.
 
     The kernels cover the modes `sum` and `mean` with `sparse=True`, for a contiguous table on the
-    CPU. torch's own code runs the rest: `max`, `max_norm`, `scale_grad_by_freq`, nested input, other
-    devices, and `torch.compile`.
+    CPU. torch's own code runs the rest: `max`, `max_norm`, `scale_grad_by_freq`, nested input,
+    other devices, and `torch.compile`.
 
     >>> bag = jaxsparse_torch.EmbeddingBag.from_pretrained(torch.ones(9, 1), freeze=False, mode="sum")
     >>> bag(torch.tensor([[3, 3], [3, 5]])).sum().backward()
@@ -31,7 +32,7 @@ class EmbeddingBag(nn.EmbeddingBag):
     ([[3, 5]], [[3.0], [1.0]])
     """
 
-    _rows_expected = 0  # In the next gradient.
+    _rows_expected = 0  # The number of rows to allocate for the next gradient.
 
     def __init__(
         self,
@@ -61,7 +62,22 @@ class EmbeddingBag(nn.EmbeddingBag):
         include_last_offset: bool = False,
         padding_idx: int | None = None,
     ) -> nn.EmbeddingBag:
-        """As torch's, but `sparse` is `True` by default."""
+        """Builds a layer around an existing table, as torch does, but with `sparse=True` by default.
+
+        Args:
+            embeddings: The table, of shape `[num_embeddings, embedding_dim]`.
+            freeze: Whether the table gets no gradient.
+            max_norm: If given, rows with a larger norm are scaled down to it when they are read.
+            norm_type: The order of that norm.
+            scale_grad_by_freq: Whether a row's gradient is divided by its frequency in the batch.
+            mode: `"sum"`, `"mean"` or `"max"`.
+            sparse: Whether the gradient is a sparse tensor.
+            include_last_offset: Whether `offsets` also gives the end of the last bag.
+            padding_idx: An id to leave out of every bag, or None.
+
+        Returns:
+            A layer of this class, which uses the memory of `embeddings`.
+        """
         options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
         return super().from_pretrained(
             embeddings, freeze, *options, include_last_offset, padding_idx
@@ -70,7 +86,16 @@ class EmbeddingBag(nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """As torch's: `input` is `[bags, size]`, or flat with the `offsets` at which bags begin."""
+        """Pools the table's rows for each bag of ids.
+
+        Args:
+            input: The ids, either of shape `[bags, size]`, or flat and divided by `offsets`.
+            offsets: The position in a flat `input` at which each bag begins.
+            per_sample_weights: An optional factor for each id, with the shape of `input`.
+
+        Returns:
+            A tensor of shape `[bags, embedding_dim]`, with the table's dtype.
+        """
         table, weights = self.weight, per_sample_weights
         if _is_transformed() or torch.overrides.has_torch_function(
             (input, table, offsets, weights)
@@ -95,7 +120,7 @@ class EmbeddingBag(nn.EmbeddingBag):
         return pooled.to(table.dtype)
 
     def _is_covered(self, table: Tensor, ids: Tensor, weights: Tensor | None) -> bool:
-        """Mistakes are not covered either, and so get torch's own errors."""
+        """Returns whether the kernels can run this call. Invalid calls go to torch, for its errors."""
         return (
             self.sparse
             and self.max_norm is None
@@ -117,12 +142,16 @@ class EmbeddingBag(nn.EmbeddingBag):
 
 
 def _is_transformed() -> bool:
-    """Whether torch is tracing or transforming the model, and so has to see its operators."""
+    """Returns whether torch is tracing or transforming the model, and so must see its operators."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_func_transform()
 
 
 def _bounds(offsets: Tensor, size: int, has_last: bool) -> Tensor:
-    """Where each bag begins, and the last ends. torch does not always check, and then reads wildly."""
+    """Returns an int32 copy of the positions at which the bags begin, and at which the last ends.
+
+    The offsets are checked here, because torch does not always check them and then reads out of
+    bounds.
+    """
     bounds = offsets if has_last else torch.cat([offsets, offsets.new_full((1,), size)])
     first, last = bounds[0].item(), bounds[-1].item()
     if first != 0 or last > size or (bounds[1:] < bounds[:-1]).any():
@@ -134,6 +163,7 @@ def _bounds(offsets: Tensor, size: int, has_last: bool) -> Tensor:
 
 
 def _flat(weights: Tensor | None, bags: Bags, dtype: torch.dtype) -> Tensor | None:
+    """Returns per-sample weights as a contiguous vector, in the compute dtype for `dtype`."""
     if weights is None:
         return None
     check_tensor(weights, "per_sample_weights", FLOATS)
@@ -141,7 +171,11 @@ def _flat(weights: Tensor | None, bags: Bags, dtype: torch.dtype) -> Tensor | No
 
 
 class _SumBags(torch.autograd.Function):
-    """Its result and its gradients are in at least float32. Autograd casts the latter as needed."""
+    """Sums bags of rows on the kernels, and gives the table a coalesced sparse gradient.
+
+    The sums and the gradients are in at least float32. Autograd casts each gradient to its input's
+    dtype.
+    """
 
     @staticmethod
     def forward(
@@ -162,7 +196,7 @@ class _SumBags(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             factors, guess = _flat(weights, ctx.bags, grad.dtype), ctx.layer._rows_expected
             rows = lookup.table_gradient(grad, ctx.bags, factors, ctx.shape[0], guess)
-            # The guess changes seldom, so that the allocator can hand back the last step's memory.
+            # The guess is kept while it roughly fits, so that the allocator can reuse its memory.
             if not guess // 2 <= (count := len(rows.values)) <= guess:
                 ctx.layer._rows_expected = count + count // 8
             for_table = rows.to_coo(ctx.shape, coalesced=True)

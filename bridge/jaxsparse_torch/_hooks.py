@@ -1,4 +1,4 @@
-"""The hooks by which ExactAdamW learns that a model is about to be read, saved or copied."""
+"""Defines the hooks that tell `ExactAdamW` when a model is about to be read, saved or copied."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,13 +9,13 @@ from torch.utils.hooks import RemovableHandle
 
 @dataclasses.dataclass
 class Attachment:
-    """The hooks that `ExactAdamW.attach` placed. `remove()`, or leaving a `with` block, ends them."""
+    """Holds the hooks that `ExactAdamW.attach` placed, until `remove()` or the end of a `with` block."""
 
     handles: list[RemovableHandle]
     catch_up: Callable[[], None]
 
     def remove(self) -> None:
-        """Brings every row up to date first, since nothing will do so afterwards."""
+        """Removes the hooks, after bringing every row up to date, since no lookup will do so later."""
         if self.handles:
             self.catch_up()
         while self.handles:
@@ -30,7 +30,16 @@ class Attachment:
 
 @dataclasses.dataclass
 class Hook:
-    """A hook that does nothing in a copy of its module, which must not drag the optimizer along."""
+    """Calls a method of the optimizer, and becomes a hook that does nothing when it is copied.
+
+    torch copies and pickles a module's hooks with the module. A plain bound method would take the
+    whole optimizer along, with its state and its parameters.
+
+    Attributes:
+        method: Receives the hook's arguments. It is None in a copy.
+        before_copy: Runs when the hook is copied or pickled, which is the only sign that its module
+            is being copied. It receives the memo of `deepcopy`, or an empty dict.
+    """
 
     method: Callable[..., None] | None
     before_copy: Callable[[dict[int, Any]], None] | None = None

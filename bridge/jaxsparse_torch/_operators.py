@@ -1,4 +1,4 @@
-"""The operators that torch's own clipping needs, and lacks for sparse tensors."""
+"""Registers the operators that torch's clipping functions need, and that sparse tensors lack."""
 
 import functools
 
@@ -12,9 +12,10 @@ from ._tensors.gradients import CooGrad
 def enable_sparse_clipping() -> None:
     """Makes torch's own `clip_grad_norm_` and `clip_grad_value_` exact for sparse gradients.
 
-    Lightning and the Hugging Face `Trainer` call those, so call this once before either trains. It
-    gives sparse COO tensors a whole-tensor `torch.linalg.vector_norm`, `clamp_`, `clamp_min_` and
-    `clamp_max_`, for the rest of the process. Each sums repeated rows first, in at least float32.
+    Lightning and the Hugging Face `Trainer` call those functions, so call this once before either
+    trains. For the rest of the process, sparse COO tensors then support `clamp_`, `clamp_min_`,
+    `clamp_max_`, and `torch.linalg.vector_norm` of the whole tensor. Each of them sums repeated
+    rows first, in at least float32.
 
     >>> jaxsparse_torch.enable_sparse_clipping()
     >>> table = torch.nn.Embedding(9, 4, sparse=True)
@@ -25,7 +26,7 @@ def enable_sparse_clipping() -> None:
     _library()
 
 
-@functools.cache  # The operators last as long as their Library.
+@functools.cache  # torch unregisters the operators when their Library is collected.
 def _library() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     for key in ("SparseCPU", "SparseCUDA"):
@@ -44,19 +45,25 @@ def _vector_norm(
     *,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
+    """Returns the norm of the dense equivalent of COO tensor `x`."""
     if dim or keepdim or (x.requires_grad and torch.is_grad_enabled()):
         raise NotImplementedError(
-            "A sparse tensor has only the norm of all its entries, without a gradient. Use to_dense()."
+            "vector_norm of a sparse tensor supports neither dim, keepdim nor autograd. "
+            "Call to_dense() first."
         )
     values = summed_rows(x).values.to(dtype)
     if values.numel() == 0 or (ord < 0 and values.numel() < x.numel()):
-        values = values.new_zeros(1)  # An absent entry is the smallest.
+        values = values.new_zeros(1)  # One implicit zero makes a norm of negative order 0.
     return torch.linalg.vector_norm(values, ord).to((dtype or x.dtype).to_real())
 
 
 def _clamp_(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
+    """Clamps the summed rows of COO tensor `x` in place. The range must include 0."""
     if (min or 0) > 0 or (max or 0) < 0:
-        raise ValueError(f"Clamping to [{min}, {max}] would change a sparse tensor's zeros.")
+        raise ValueError(
+            f"Clamping to [{min}, {max}] would change a sparse tensor's zeros. "
+            "Use a range that includes 0, or call to_dense() first."
+        )
     indices, values = summed_rows(x)
     clamped = CooGrad(indices, values.clamp_(min, max).to(x.dtype))
     return x.copy_(clamped.to_coo(x.shape, coalesced=True))

@@ -1,4 +1,4 @@
-"""SGD."""
+"""Defines SGD, with optional momentum."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +15,24 @@ from ._optimizer.state import renamed
 
 
 class SGD(NamedOptimizer):
-    """`torch.optim.SGD` for models that mix sparse and dense gradients.
+    """Takes the steps of `torch.optim.SGD`, for models that mix sparse and dense gradients.
 
-    A dense gradient gets torch's step. With a sparse one, momentum and weight decay act on touched
-    rows only, and the buffer is the size of the table. torch's momentum keeps moving absent rows, so
-    with momentum this is no drop-in.
+    A dense gradient gets torch's step. With a sparse gradient, momentum and weight decay act on the
+    touched rows only, and the momentum buffer is a dense tensor of the table's size. torch's
+    momentum keeps moving rows that have no gradient, so with momentum the two optimizers give
+    different results.
 
     Args:
+        params: The parameters to train, or dicts that define groups of them.
+        lr: The learning rate.
+        momentum: The decay rate of the momentum buffer. 0 keeps no buffer.
+        dampening: The share of the gradient that is left out of the buffer.
+        weight_decay: The multiple of the weights that is added to the gradient.
+        nesterov: Whether to use Nesterov momentum.
+        maximize: Whether to ascend the gradient.
+        foreach: Whether dense steps use torch's multi-tensor form.
+        differentiable: Must be False.
+        fused: Whether dense steps use torch's fused form.
         stochastic_rounding: Whether half-precision parameters are rounded stochastically.
 
     >>> table = torch.nn.Embedding.from_pretrained(torch.ones(2, 1), freeze=False, sparse=True)
@@ -66,16 +77,20 @@ class SGD(NamedOptimizer):
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
         if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
-            raise ValueError("Nesterov momentum requires a momentum above 0 and dampening=0.")
+            raise ValueError(
+                "Nesterov momentum requires a momentum above 0 and dampening=0, but got "
+                f"momentum={group['momentum']} and dampening={group['dampening']}."
+            )
 
     def _slots(self, group: Group) -> Sequence[Slot]:
         return renamed(MOMENTUM, "momentum_buffer") if group["momentum"] else ()
 
     def _required(self, saved: Group, state: State) -> list[str]:
-        return []  # As in torch, a missing buffer is that of a parameter before its first step.
+        return []  # As in torch, a missing buffer means that the parameter has taken no step.
 
     def _first_count(self, group: Group, weights: Tensor) -> Any:
-        return 0 if group.get("stochastic_rounding") else None  # Only the random bits need one.
+        # Only the seed for stochastic rounding needs a count, and torch's SGD keeps none.
+        return 0 if group.get("stochastic_rounding") else None
 
     def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
         rule = NESTEROV_MOMENTUM if group["nesterov"] else MOMENTUM
@@ -89,7 +104,8 @@ class SGD(NamedOptimizer):
         )
 
     def _step_dense(self, group: Group, plans: list[PlannedStep]) -> None:
-        # torch does not dampen a parameter's first step, which it knows by the missing buffer.
+        # torch does not dampen a parameter's first step, which it recognises by a missing buffer.
+        # Here the buffer already exists, as zeros, so first steps run separately without dampening.
         def is_first(plan: PlannedStep) -> bool:
             return self.state.get(plan.param, {}).get("momentum_buffer") is None
 

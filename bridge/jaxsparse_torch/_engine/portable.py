@@ -1,7 +1,8 @@
-"""Sparse steps without the kernels: torch reads the touched rows, XLA steps them, torch writes them.
+"""Takes sparse steps without the kernels, by passing only the touched rows through XLA.
 
-This is also the form for CUDA tensors, where a wait leaves the GPU idle. So the host waits three
-times a step, however many tables there are: for the ids' check, for the new rows, and for the writes.
+torch gathers the rows, XLA steps them, and torch writes them back. CUDA tensors also take this
+path, and each wait for a result leaves the GPU idle. The host therefore waits only three times in a
+step, however many tables there are: for the check of the ids, for the new rows, and for the writes.
 """
 
 import dataclasses
@@ -26,20 +27,30 @@ if TYPE_CHECKING:
 
 
 class _NewRows(NamedTuple):
+    """Holds the result of one job before it is written, and the indices at which it belongs."""
+
     place: tuple[Tensor, ...]
-    rows: list[jax.Array]  # The parameter's, then the state's.
-    read_by_torch: Entries  # JAX would reuse this memory before torch's stream has read it.
+    rows: list[jax.Array]  # The parameter's new rows, then those of each state array.
+    read_by_torch: Entries  # Kept alive, or JAX could reuse it before torch's stream reads it.
 
 
-def prepare(jobs: Sequence["TensorJob"], everyone: Sequence["TensorJob"]) -> Callable[[], None]:
-    """Does all that can fail, and returns a function that writes the result."""
+def prepare(jobs: Sequence["TensorJob"], all_jobs: Sequence["TensorJob"]) -> Callable[[], None]:
+    """Does the part of some steps that can fail, without writing anything.
+
+    Args:
+        jobs: The jobs to run through XLA.
+        all_jobs: All jobs of the optimizer's step, among which to look for shared memory.
+
+    Returns:
+        A function that writes the results.
+    """
     check_together([(job.gradient, job.param.shape) for job in jobs])
-    # Rows that another of the step's parameters is a view of are read once that has been written.
-    early = [None if _shares_memory(job, everyone) else _compute(job) for job in jobs]
+    # A parameter that shares memory with another must see that one's step, so it is computed late.
+    early = [None if _shares_memory(job, all_jobs) else _compute(job) for job in jobs]
     jax.block_until_ready([new.rows for new in early if new])
 
     def commit() -> None:
-        held = []
+        held = []  # Keeps JAX's buffers alive until torch has finished reading them.
         for job, ready in zip(jobs, early, strict=True):
             held.append(new := ready or _compute(job))
             for table, rows in zip((job.param, *job.state), new.rows, strict=True):
@@ -51,7 +62,15 @@ def prepare(jobs: Sequence["TensorJob"], everyone: Sequence["TensorJob"]) -> Cal
 
 
 def coalesced(rows: CooGrad, shape: torch.Size) -> CooGrad:
-    """Each row once, summed in at least float32."""
+    """Sums a gradient's repeated rows through XLA.
+
+    Args:
+        rows: A sparse gradient.
+        shape: The shape of its table.
+
+    Returns:
+        Each row once, in at least float32. The values may share JAX's memory.
+    """
     if rows.values.numel() == 0:
         return CooGrad(rows.indices, rows.values.to(arithmetic_dtype(rows.values.dtype)))
     with runtime.precision_for([rows.values]):
@@ -65,6 +84,7 @@ def _shares_memory(job: "TensorJob", jobs: Sequence["TensorJob"]) -> bool:
 
 
 def _compute(job: "TensorJob") -> _NewRows:
+    """Sums a job's gradient, gathers the rows that it touches, and returns their new values."""
     step, tables, shape = job.step, (job.param, *job.state), job.param.shape
     k = len(job.grad.ids)
     if step.rule.needs_whole_rows:
@@ -76,19 +96,24 @@ def _compute(job: "TensorJob") -> _NewRows:
         place = tuple(unravel(ids, shape[:k]))
         hyper = {name: array(x) if isinstance(x, Tensor) else x for name, x in step.hyper.items()}
         grad, *old = map(array, (values, *(table[place] for table in tables)))
-        noise = None if job.seed is None else (np.array(job.seed, np.uint32), array(ids))
-        rows = _step_rows(dataclasses.replace(step, hyper=hyper), grad, old, noise)
+        rounding = None if job.seed is None else (np.array(job.seed, np.uint32), array(ids))
+        rows = _step_rows(dataclasses.replace(step, hyper=hyper), grad, old, rounding)
     return _NewRows(place, rows, summed)
 
 
 def _without_padding(summed: Entries) -> tuple[Tensor, Tensor]:
-    """Spare slots repeat the first row, so they write what it does, and nobody need count them."""
+    """Returns the ids and values of `summed`, with each padding entry replaced by the first entry.
+
+    A repeated entry writes the same new row again, which is harmless. The host thus need not learn
+    how many entries are real, which on a GPU would mean a wait. On the CPU the count is free, so
+    most of the padding is dropped.
+    """
     ids, values = torch.from_dlpack(summed.ids), torch.from_dlpack(summed.values)
     count = (ids < summed.table_rows).sum()
     size = capacity(int(count)) if runtime.waits_for_free(ids) else len(ids)
-    slots = torch.arange(size, device=ids.device)
-    slots = slots * (slots < count)
-    return ids[slots], values[slots]
+    positions = torch.arange(size, device=ids.device)
+    positions = positions * (positions < count)
+    return ids[positions], values[positions]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -97,8 +122,9 @@ def _coalesce(entries: Entries, shape: tuple[int, ...], k: int) -> Entries:
 
 
 @jax.jit
-def _step_rows(step: Step, grad: jax.Array, old: list[jax.Array], noise: Any) -> list[jax.Array]:
+def _step_rows(step: Step, grad: jax.Array, old: list[jax.Array], rounding: Any) -> list[jax.Array]:
+    """Returns the new rows of the parameter and its state. `rounding` is None, or a seed and ids."""
     param, *state = old
     update, new = step(grad, param, state)
-    moved = _interop.round_to(param.dtype, _interop.widened(param) + update, *(noise or [None]))
+    moved = _interop.round_to(param.dtype, _interop.widened(param) + update, *(rounding or [None]))
     return [moved, *new]

@@ -1,4 +1,4 @@
-"""Taking sparse steps: all of them, in the tensors' own memory, or else none."""
+"""Takes sparse steps in the tensors' own memory: either all of them, or none if one raises."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -28,13 +28,19 @@ Seed = tuple[int, int] | None
 
 
 class _TensorEntries(NamedTuple):
+    """Holds a gradient under the field names of the core's `Entries`."""
+
     ids: Tensor
     values: Tensor
     summed: bool = False
 
 
 class TensorJob(NamedTuple):
-    """What `HostRuntime.step` reads of a Job, in tensors, and quicker to build than one."""
+    """Describes one table's step, with the fields of the core's `Job` that `HostRuntime.step` reads.
+
+    It holds tensors in place of arrays, and is quicker to build than a `Job`. `suits_kernel` says
+    whether the tensors' device and layout allow a kernel to step them.
+    """
 
     grad: _TensorEntries
     step: Step
@@ -45,22 +51,34 @@ class TensorJob(NamedTuple):
 
     @property
     def gradient(self) -> CooGrad:
+        """Returns `grad` as a `CooGrad`."""
         return CooGrad(self.grad.ids, self.grad.values)
 
 
 def make_job(
     step: Step, grad: CooGrad, weights: Tensor, state: Sequence[Tensor], seed: Seed
 ) -> TensorJob:
-    """The only way by which a step's tensors reach the kernels, so each is checked here."""
+    """Checks the tensors of one table's step. They reach the kernels only through this function.
+
+    Args:
+        step: The rule and its hyperparameters.
+        grad: The sparse gradient. Its ids are checked later, by `run`.
+        weights: The tensor that is trained.
+        state: The state arrays, in the order of the rule's slots.
+        seed: The seed for stochastic rounding, or None to round to nearest.
+
+    Returns:
+        A job for `run`.
+    """
     ids, values = grad
     dtype = weights.dtype
-    wide = arithmetic_dtype(dtype)
+    compute_dtype = arithmetic_dtype(dtype)
     suits_kernel = (
         is_ordinary(weights, FLOATS)
         and is_ordinary(ids, ID_DTYPES)
-        and (is_ordinary(values, (dtype, wide)) or not step.rule.reads_grad)
+        and (is_ordinary(values, (dtype, compute_dtype)) or not step.rule.reads_grad)
     )
-    dtypes = [(state_dtype(slot, wide),) for slot in step.rule.slots]
+    dtypes = [(state_dtype(slot, compute_dtype),) for slot in step.rule.slots]
     suits_kernel = suits_kernel and all(map(is_ordinary, state, dtypes))
     if not suits_kernel:
         (ids, values), weights, state = _checked(grad, weights, state, dtypes)
@@ -86,9 +104,12 @@ def make_job(
 def _checked(
     grad: CooGrad, weights: Tensor, state: Sequence[Tensor], dtypes: list[tuple[torch.dtype]]
 ) -> tuple[CooGrad, Tensor, Sequence[Tensor]]:
-    """Complex numbers become pairs of real ones, as in torch."""
+    """Checks and converts tensors that failed the quick test of `is_ordinary`.
+
+    As in torch, a complex number is stepped as a pair of real numbers.
+    """
     check_tensor(weights, "A parameter", TRAINABLE)
-    wide = arithmetic_dtype(weights.dtype)
+    compute_dtype = arithmetic_dtype(weights.dtype)
     for table, allowed in zip(state, dtypes, strict=True):
         check_tensor(table, "A parameter's state", allowed)
     ids, values = grad.readable()
@@ -98,7 +119,7 @@ def _checked(
             "moving a parameter, set its grad to None."
         )
     if values.dtype is not weights.dtype:
-        values = values.to(wide)
+        values = values.to(compute_dtype)
     if weights.is_complex():
         if weights.dim() == 0:
             weights, state = weights[None], [table[None] for table in state]
@@ -107,7 +128,14 @@ def _checked(
 
 
 def run(jobs: Sequence[TensorJob]) -> None:
-    """Takes every step, or raises and takes none."""
+    """Takes every step, or raises and takes none.
+
+    Jobs that need XLA are computed first and written last. Between the two, one call to the kernels
+    checks and takes all the other steps, so any error comes before the first write.
+
+    Args:
+        jobs: The results of `make_job`.
+    """
     direct, through_xla = [], []
     written: list[Tensor] = []
     has_kernel: dict[Rule, bool] = {}
@@ -128,7 +156,7 @@ def run(jobs: Sequence[TensorJob]) -> None:
     if direct:
         try:
             runtime.host().step(cast(Any, direct))
-        except IndexError:
+        except IndexError:  # The kernel does not say which id is outside its table.
             for job in direct:
                 job.gradient.check(job.param.shape)
             raise
@@ -137,12 +165,20 @@ def run(jobs: Sequence[TensorJob]) -> None:
         commit()
 
 
-def assign(weights: Tensor, wide: Tensor, seed: Seed) -> None:
-    """Rounds `wide` into `weights`, stochastically if there is a seed."""
-    if seed is not None and weights.dtype != wide.dtype:
+def assign(weights: Tensor, computed: Tensor, seed: Seed) -> None:
+    """Rounds new values into a parameter.
+
+    Args:
+        weights: The tensor to overwrite.
+        computed: Its new values, in the compute dtype.
+        seed: The seed for stochastic rounding, or None to round to nearest.
+    """
+    if seed is not None and weights.dtype != computed.dtype:
         dtype = jax_dtype(weights.dtype)
-        wide = torch.from_dlpack(_round(dtype, array(wide), np.array(seed, np.uint32))).clone()
-    weights.copy_(wide)
+        computed = torch.from_dlpack(
+            _round(dtype, array(computed), np.array(seed, np.uint32))
+        ).clone()
+    weights.copy_(computed)
 
 
 _round = jax.jit(_interop.round_to, static_argnums=0)

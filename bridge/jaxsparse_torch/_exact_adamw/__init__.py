@@ -40,6 +40,7 @@ from . import records
 from .staleness import EDITED, Monitor, Sample, version_of
 
 _Hook = Hook  # Pickled models may refer to the class by this module and name.
+
 # Added to a parameter's number, so that a catch-up and a step round with different random bits.
 _CATCH_UP_STREAM = 2**23
 _NO_PER_ROW_COUNT = (
@@ -109,7 +110,7 @@ class ExactAdamW(AdamW):
         return Monitor()
 
     def __getstate__(self) -> dict[str, Any]:
-        # Copying an attached model catches up. The optimizer's copy must match, whichever is first.
+        # Copying an attached model catches up, so a copy of the optimizer made just before must too.
         if any(isinstance(hook, Hook) for hook in _compat.state_dict_pre_hooks(self).values()):
             for _, _, param in self._numbered():
                 self._catch_up(param, None, keep_version=True)
@@ -143,8 +144,9 @@ class ExactAdamW(AdamW):
     def _before_loading(self, module: nn.Module, *_: Any) -> None:
         """Applies pending steps to the weights that `module.load_state_dict` is about to replace.
 
-        Otherwise those steps would act on the loaded weights. A table without a snapshot is skipped:
-        any pending steps came with a loaded optimizer state, and belong to the incoming weights.
+        Otherwise those steps would act on the loaded weights. The monitor has a snapshot of each
+        table whose pending steps were taken by this optimizer. Any other table is skipped: its
+        pending steps came with a loaded optimizer state, and belong to the incoming weights.
         """
         for param in module.parameters(recurse=False):
             if self._monitor.snapshot(self.state.get(param, {})):

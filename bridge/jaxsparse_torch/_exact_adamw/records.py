@@ -2,8 +2,13 @@
 
 Without a gradient, a step of AdamW only shrinks a row, moves it along its fading momentum, and
 scales its two moments. Five numbers describe that effect for any run of consecutive steps. They are
-a `SkippedSteps`, and `a.then(b)` joins two runs into one. The formulas are in
-jaxsparse/_optim/exact_adamw/skipped_steps.py. Three entries of a parameter's state use them:
+a `SkippedSteps`, and `a.then(b)` joins two runs into one. A run moves a row `w` with moments `m` and
+`v` as follows, where only the treatment of ε is approximate:
+
+    w += shrink·w − pull · m / (√v + ε·pull/weight)        m *= keep1        v *= keep2
+
+jaxsparse/_optim/exact_adamw/skipped_steps.py derives this. Three entries of a parameter's state keep
+the runs:
 
 - `"lagging"` counts the steps since every row was up to date. The *clock* is that count modulo
   `PERIOD`.

@@ -1,8 +1,11 @@
-"""Hooks that keep a sparse `.grad` right between `backward()` and the step.
+"""Defines the hooks that keep a sparse `.grad` correct between `backward()` and the step.
 
-torch stores a sparse gradient without copying it. Its ids may be the batch's, which the caller may
-refill, and its values may be another table's too, which GradScaler and DistributedDataParallel would
-then scale twice. It also adds half-precision gradients in half precision, where 256 + 1 is 256.
+The hooks solve two problems. First, torch stores a sparse gradient without copying it. Its ids may
+be the batch's tensor, which the caller may refill. Its values may also be another table's, which
+GradScaler and DistributedDataParallel would then scale twice. `Guard` copies whatever is shared.
+
+Second, torch accumulates half-precision gradients in half precision, where 256 + 1 can be 256.
+`_concatenate` lists the entries of successive gradients instead, and the step sums them in float32.
 """
 
 import math
@@ -26,21 +29,28 @@ from .._tensors.gradients import CooGrad
 
 _KEY = "jaxsparse"
 _HALF = torch.float16, torch.bfloat16
-_SOLE_OWNER = 3  # A storage's users then: the gradient, our view of it, and the Python storage.
+_SOLE_OWNER = 3  # Users of an unshared storage: the gradient, our view, and the Python object.
 
 
 class Guard:
-    """Runs after each gradient of one parameter is accumulated."""
+    """Gives one parameter's sparse gradient memory of its own, each time autograd accumulates it.
+
+    Attributes:
+        attributes: The parameter's `__dict__` when the hook was placed.
+        saw_backward: Whether autograd has given the parameter a gradient since `ExactAdamW` last
+            cleared this flag.
+    """
 
     def __init__(self, param: Tensor) -> None:
-        # swap_tensors leaves the hooks listed but dead. It takes __dict__ away with the live ones,
-        # so that tells the two apart, and without the weak reference that it would refuse.
+        # After swap_tensors a parameter still lists its hooks, but autograd does not call them. The
+        # swap also exchanges `__dict__`, so a different `__dict__` reveals a dead hook. A weak
+        # reference to the parameter would not do, since swap_tensors refuses a tensor that has one.
         self.attributes = param.__dict__
         self.saw_backward = False
         self._concatenates = False
 
     def __call__(self, param: Tensor) -> None:
-        if torch.compiler.is_compiling():  # Cheaper than the decorator, for every table and step.
+        if torch.compiler.is_compiling():  # The decorator would cost more, for each table and step.
             torch.compiler.disable(self.__call__)(param)
             return
         self.saw_backward = True
@@ -48,18 +58,25 @@ class Guard:
         if grad is None or not grad.is_sparse or grad.requires_grad:
             return
         ids, values = coo_indices(grad), coo_values(grad)
-        own = CooGrad(_unshared(ids), _unshared(values))
-        if own.indices is not ids or own.values is not values:
-            param.grad = own.to_coo(grad.shape, grad.is_coalesced())
+        unshared = CooGrad(_unshared(ids), _unshared(values))
+        if unshared.indices is not ids or unshared.values is not values:
+            param.grad = unshared.to_coo(grad.shape, grad.is_coalesced())
         if not self._concatenates and values.dtype in _HALF:
             self._concatenates = True
             set_gradient_hook(param, _KEY, _before_accumulating)
 
 
 def guard(param: Tensor) -> Guard:
-    """The parameter's guard, which is placed if it has none. Cheap enough for every step.
+    """Makes sure that a parameter has a working `Guard`. This is cheap enough for every step.
 
-    torch's own way to register a hook refuses frozen and lazy parameters, and revives no dead one.
+    torch's public way to register the hook refuses frozen and lazy parameters, and cannot revive
+    the hooks that `swap_tensors` has disconnected.
+
+    Args:
+        param: A parameter of an optimizer.
+
+    Returns:
+        The parameter's guard.
     """
     hooks = post_accumulate_hooks(param)
     found = hooks.get(_KEY) if hooks else None
@@ -73,6 +90,7 @@ def guard(param: Tensor) -> Guard:
 
 
 def _unshared(tensor: Tensor) -> Tensor:
+    """Returns `tensor`, or a copy if anything else can reach its memory."""
     storage = tensor.untyped_storage()
     # Memory that cannot be resized belongs to someone else, such as NumPy.
     if storage_use_count(storage_handle(storage)) <= _SOLE_OWNER and storage.resizable():
@@ -83,7 +101,11 @@ def _unshared(tensor: Tensor) -> Tensor:
 @unserializable_hook
 @torch.compiler.disable
 def _before_accumulating(_: Tensor) -> None:
-    # A tensor's hook also runs under autograd.grad, which must leave .grad alone. Its node's does not.
+    """Places `_concatenate` on the autograd node that is about to add to an existing `.grad`.
+
+    This tensor hook cannot concatenate by itself, because it also runs under `torch.autograd.grad`,
+    which must leave `.grad` alone. A hook on the node runs only when `.grad` is accumulated.
+    """
     node = current_autograd_node()
     if node.variable.grad is not None and _KEY not in node.metadata:
         node.metadata[_KEY] = node.register_prehook(_concatenate)
@@ -91,7 +113,10 @@ def _before_accumulating(_: Tensor) -> None:
 
 @torch.compiler.disable
 def _concatenate(incoming: tuple[Tensor | None]) -> tuple[Tensor] | None:
-    """Lists the new entries after the old ones, for the step to sum in float32."""
+    """Replaces the incoming gradient with the old entries followed by the new, and clears `.grad`.
+
+    torch then stores the longer list without adding anything, and the step sums it in float32.
+    """
     node = current_autograd_node()
     param = node.variable
     old, (new,) = param.grad, incoming
@@ -110,7 +135,7 @@ def _concatenate(incoming: tuple[Tensor | None]) -> tuple[Tensor] | None:
 
 
 def _two_entries_a_row(rows: CooGrad, shape: torch.Size) -> CooGrad:
-    """Bounds a long accumulation: each row's rounded sum, and what the rounding lost."""
+    """Shortens a long list of entries to two for each row: its rounded sum, and the rounding error."""
     sums = CooGrad(rows.indices, rows.values.float()).to_coo(shape).coalesce()
     rounded = sums.values().to(rows.values.dtype)
     lost = (sums.values() - rounded).nan_to_num(0, 0, 0).to(rounded.dtype)

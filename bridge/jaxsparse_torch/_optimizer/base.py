@@ -1,4 +1,4 @@
-"""What all of the bridge's optimizers share: checked groups, closures, and state that keeps its type."""
+"""Defines what all the bridge's optimizers share: checking groups, closures and loading state."""
 
 import dataclasses
 import functools
@@ -27,21 +27,24 @@ State = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class _Uncast:
-    """Hides a tensor from `load_state_dict`, which would cast it to its parameter's type."""
+    """Hides a tensor from `load_state_dict`, which would cast it to its parameter's dtype."""
 
     tensor: Tensor
 
 
 class Optimizer(torch.optim.Optimizer):
+    """Wraps a subclass's `_step` and `_reset_rows` in the protocol of `torch.optim.Optimizer`."""
+
     def _step(self) -> None:
+        """Steps every parameter that has a gradient, or raises before it has changed anything."""
         raise NotImplementedError
 
     def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
-        """The ids have been checked. Raises before it changes anything, if at all."""
+        """Resets the state of rows `ids`, which are checked, or raises and changes nothing."""
         raise NotImplementedError
 
     def _check_group(self, group: Group) -> None:
-        """Raises on options that cannot work."""
+        """Raises if a group's options, with the defaults filled in, cannot work."""
 
     def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:
         """Raises unless a saved group, and its parameters' states, can take the place of `group`."""
@@ -50,10 +53,17 @@ class Optimizer(torch.optim.Optimizer):
         """Runs once a whole state_dict has been accepted, while the old state is still in place."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Steps every parameter that has a gradient, and returns what `closure` does.
+        """Steps every parameter that has a gradient.
 
-        If it raises, no parameter and no state has changed. Ctrl-C takes effect before the step
-        or after the whole of it.
+        If the step raises, no parameter and no state has changed. Ctrl-C takes effect before the
+        step or after the whole of it.
+
+        Args:
+            closure: An optional function that computes the loss and the gradients. It is called
+                first.
+
+        Returns:
+            What `closure` returns, or None.
         """
         loss = None
         if closure is not None:
@@ -66,14 +76,14 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def reset_rows(self, param: Tensor, ids: Tensor | Sequence[int]) -> None:
-        """Gives some rows of a table the state of new ones. Call it between steps.
+        """Gives some rows of a table the optimizer state of new rows. Call it between steps.
 
-        The weights are left to you. What all rows share, such as `step`, stays. If the table has grown
-        since its state was made, the added rows get new state too.
+        The weights do not change, and neither does state that all rows share, such as `step`. If
+        the table has grown since its state was made, the added rows get new state too.
 
         Args:
             param: One of this optimizer's parameters.
-            ids: Along its first axis, in any shape. They may repeat.
+            ids: Indices along the first axis of `param`, in any shape. They may repeat.
 
         >>> table = torch.nn.Embedding(2, 1, sparse=True)
         >>> optimizer = jaxsparse_torch.Adagrad(table.parameters())
@@ -96,7 +106,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """Skips torch's wrapper when it has nothing to do, since it is a third of a small step."""
+        """Wraps `step` as torch does, but bypasses the wrapper unless something observes the step.
+
+        torch's wrapper serves hooks, the profiler and the compiler, and costs a third of a small
+        step.
+        """
         observed = torch.optim.Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
@@ -114,7 +128,14 @@ class Optimizer(torch.optim.Optimizer):
         return step
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As torch's, whose wrappers take a twentieth of a pooled step even if nobody is watching."""
+        """Resets the gradients, as `torch.optim.Optimizer.zero_grad` does.
+
+        torch's wrappers cost a twentieth of a pooled step, so they are bypassed unless the profiler
+        or the compiler is running.
+
+        Args:
+            set_to_none: Whether to set each gradient to None, instead of filling it with zeros.
+        """
         if not set_to_none or torch.compiler.is_compiling() or is_profiling():
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
@@ -123,6 +144,11 @@ class Optimizer(torch.optim.Optimizer):
                     param.grad = None
 
     def add_param_group(self, param_group: Group) -> None:
+        """Checks a group's options, and adds the group as torch does.
+
+        Args:
+            param_group: A dict of `"params"` and any options that differ from the defaults.
+        """
         if isinstance(param_group, dict):
             self._check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
@@ -130,18 +156,24 @@ class Optimizer(torch.optim.Optimizer):
             _adopt(param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, except that float32 state of a half-precision parameter stays float32.
+        """Loads state as torch does, but keeps the state of half-precision parameters in float32.
 
-        Another kind of optimizer's state, or an incomplete one, is refused, and nothing changes.
+        Args:
+            state_dict: The result of `state_dict()` on this kind of optimizer, or on torch's
+                equivalent.
+
+        Raises:
+            ValueError: If the state is incomplete or is another kind of optimizer's. Nothing
+                changes.
         """
 
         def hide(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             self._accept(saved)
 
-            def hidden(own: State) -> State:
+            def hidden(param_state: State) -> State:
                 return {
                     key: _Uncast(value) if isinstance(value, Tensor) and key != "step" else value
-                    for key, value in own.items()
+                    for key, value in param_state.items()
                 }
 
             state = {k: hidden(v) if isinstance(v, dict) else v for k, v in saved["state"].items()}
@@ -151,33 +183,37 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _accept(self, saved: dict[str, Any]) -> None:
+        """Checks a whole state_dict, and then calls `_before_replacing` for each parameter."""
         groups = saved["param_groups"]
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
-            return  # torch refuses that itself.
+            return  # torch raises its own error for groups of other sizes.
         replaced: list[tuple[Tensor, State]] = []
-        for group, theirs in zip(self.param_groups, groups, strict=True):
-            states = [saved["state"].get(key) or {} for key in theirs["params"]]
+        for group, saved_group in zip(self.param_groups, groups, strict=True):
+            states = [saved["state"].get(key) or {} for key in saved_group["params"]]
             for state in states:
                 for key, value in state.items():
                     if isinstance(value, Tensor):
                         check_storage(value, f"The saved state {key!r}")
-            self._check_saved(group, theirs, states)
+            self._check_saved(group, saved_group, states)
             replaced += zip(group["params"], states, strict=True)
         for param, state in replaced:
             self._before_replacing(param, state)
 
     def _refusal(self, fault: str) -> ValueError:
+        """Returns the error for a state_dict that cannot be loaded because of `fault`."""
         return ValueError(
             f"{type(self).__name__} cannot load this state_dict: {fault}. Load the whole state of "
             "the same kind of optimizer, or load only the model and start a fresh optimizer."
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for param, own in state["state"].items():
-            for key, value in own.items() if isinstance(own, dict) else ():
+        for param, param_state in state["state"].items():
+            for key, value in param_state.items() if isinstance(param_state, dict) else ():
                 if isinstance(value, _Uncast):
                     known = isinstance(param, Tensor)
-                    own[key] = self._loaded(param, key, value.tensor) if known else value.tensor
+                    param_state[key] = (
+                        self._loaded(param, key, value.tensor) if known else value.tensor
+                    )
         defaults = dict(state.get("defaults") or self.defaults)
         super().__setstate__(state)
         self.defaults = defaults
@@ -188,12 +224,13 @@ class Optimizer(torch.optim.Optimizer):
                 _adopt(param)
 
     def _loaded(self, param: Tensor, key: str, tensor: Tensor) -> Any:
+        """Returns a saved tensor on its parameter's device, and a float in the compute dtype."""
         return tensor.to(
             param.device, arithmetic_dtype(param.dtype) if tensor.is_floating_point() else None
         )
 
     def _numbered(self) -> Iterator[tuple[int, Group, Tensor]]:
-        """Each parameter once, with the number that `state_dict` gives it."""
+        """Yields `(number, group, param)` once for each parameter, numbered as in `state_dict`."""
         seen: set[int] = set()
         for group in self.param_groups:
             for param in group["params"]:
@@ -203,6 +240,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def _checked_rows(param: Tensor, given: Tensor | Sequence[int]) -> Tensor:
+    """Returns the ids `given` as a flat int64 tensor, after checking that they are rows of `param`."""
     if param.layout != torch.strided or not param.dim():
         kind = f"a {param.layout} tensor" if param.dim() else "a scalar"
         raise TypeError(f"The parameter is {kind}, whose state has no rows. Pass a dense table.")
@@ -221,17 +259,34 @@ def _checked_rows(param: Tensor, given: Tensor | Sequence[int]) -> Tensor:
 
 
 def _adopt(param: Tensor) -> None:
+    """Prepares a parameter that joins an optimizer, or that was copied or unpickled with one."""
     merge_repeats(param)
     guard(param)
 
 
 def options(stochastic_rounding: bool, per_row_count: bool = False, **named: Any) -> Group:
-    """A group's defaults, which have only torch's keys unless something of ours is asked for."""
+    """Builds an optimizer's defaults, which have only torch's keys unless one of our options is on.
+
+    Args:
+        stochastic_rounding: Whether half-precision parameters are rounded stochastically.
+        per_row_count: Whether each row counts its own steps.
+        **named: torch's options.
+
+    Returns:
+        The `defaults` for `torch.optim.Optimizer`.
+    """
     ours = {"stochastic_rounding": stochastic_rounding, "per_row_count": per_row_count}
     return named | {name: True for name, asked in ours.items() if asked}
 
 
 def check_range(name: str, value: Any, *, below: float = math.inf) -> None:
+    """Raises `ValueError` unless an option is one number in `[0, below)`.
+
+    Args:
+        name: The option's name, for the message.
+        value: A number or a tensor.
+        below: The exclusive upper limit.
+    """
     if isinstance(value, Tensor) and value.numel() != 1:
         raise ValueError(f"A tensor {name} must have one element, not {value.numel()}.")
     if not 0 <= float(value) < below:
@@ -240,7 +295,18 @@ def check_range(name: str, value: Any, *, below: float = math.inf) -> None:
 
 
 def seed_for(group: Group, count: int, number: int) -> tuple[int, int] | None:
-    """A function of the step and the parameter alone, so that replicas and resumed runs agree."""
+    """Derives the seed for stochastic rounding from the step and the parameter alone.
+
+    No generator is involved, so replicas and resumed runs round alike.
+
+    Args:
+        group: The parameter's group.
+        count: The number of the step.
+        number: The parameter's number in `state_dict`.
+
+    Returns:
+        Two 32-bit words, or None if the group does not round stochastically.
+    """
     if not group.get("stochastic_rounding"):
         return None
     bits = (count << 24 ^ number) * 0x9E3779B97F4A7C15 % 2**64

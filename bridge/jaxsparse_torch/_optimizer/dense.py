@@ -1,4 +1,4 @@
-"""x"""
+"""Prepares dense gradients for torch's functional optimizers."""
 
 import torch
 from torch import Tensor
@@ -19,13 +19,22 @@ from .base import Group, State
 
 
 def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `tensor` itself if it has `dtype`, and otherwise a converted copy."""
     return tensor if tensor.dtype is dtype else tensor.resolve_neg().to(dtype)
 
 
 def check_dense(
     weights: Tensor, grad: Tensor, arrays: list[Tensor], seed: Seed, number: int
 ) -> None:
-    """Finds, before anything is written, what torch's step would raise on halfway."""
+    """Raises, before anything is written, wherever torch's dense step would raise halfway.
+
+    Args:
+        weights: The tensor that is trained.
+        grad: Its dense gradient.
+        arrays: Its state arrays.
+        seed: The seed for stochastic rounding, which runs in JAX, or None.
+        number: The parameter's number in `state_dict`, for messages.
+    """
     if grad.shape != weights.shape or grad.device != weights.device:
         raise ValueError(
             f"Parameter {number} is {tuple(weights.shape)} on {weights.device}, but its "
@@ -52,7 +61,16 @@ def check_dense(
 
 
 def dense_counts(group: Group, weights: list[Tensor], states: list[State]) -> list[Tensor]:
-    """The counts as torch's steps need them. A SparseAdam checkpoint has plain integers."""
+    """Converts step counts to the tensors that torch needs. A SparseAdam checkpoint has integers.
+
+    Args:
+        group: The parameters' group. A fused step needs each count on its parameter's device.
+        weights: The tensors that are trained.
+        states: Their states, in which the counts are replaced.
+
+    Returns:
+        Each state's `"step"`.
+    """
     for param, state in zip(weights, states, strict=True):
         if not isinstance(state["step"], Tensor):
             device = param.device if group.get("fused") else "cpu"

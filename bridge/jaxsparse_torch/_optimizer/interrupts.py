@@ -1,6 +1,6 @@
-"""Holding Ctrl-C back while tables and their state are being written."""
+"""Delays Ctrl-C while tables and their state are being written, so that they stay consistent."""
 
-import _signal  # The public wrappers convert to enums, which would be a tenth of a small step.
+import _signal  # The `signal` module converts to enums, which costs a tenth of a small step.
 from collections.abc import Callable
 from types import FrameType
 
@@ -10,14 +10,18 @@ from .._compat import set_grad_enabled
 
 
 def uninterrupted(write: Callable[[], None]) -> None:
-    """Calls `write` with autograd off. A Ctrl-C in that time reaches its handler afterwards."""
+    """Calls `write` with autograd off, and delays any Ctrl-C until it has finished.
+
+    Args:
+        write: Changes parameters or optimizer state, in several calls that must not be parted.
+    """
     held: list[FrameType | None] = []
     handler = _signal.getsignal(_signal.SIGINT)
     holding = callable(handler)
     if holding:
         try:
             _signal.signal(_signal.SIGINT, lambda _, frame: held.append(frame))
-        except ValueError:  # This is not the main thread, which alone runs handlers.
+        except ValueError:  # Only the main thread can set a handler, or be interrupted.
             holding = False
     enabled = torch.is_grad_enabled()
     try:

@@ -1,4 +1,10 @@
-"""The step of an optimizer whose state has torch's names: plan everything, and only then write."""
+"""Defines the step of the optimizers whose state arrays have torch's names, such as `exp_avg`.
+
+A step has two phases, so that an error leaves everything unchanged. The first plans every
+parameter's step: it checks the tensors and builds the new state in a copy. The second writes:
+sparse gradients go to jaxsparse's engine in one call, dense gradients go to torch's functional
+optimizers, and the copies become the optimizer's state.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,7 +33,17 @@ _rehearsed: set[tuple[object, ...]] = set()
 
 
 class PlannedStep(NamedTuple):
-    """One parameter's step. `state` is what its state will be, and is not yet the optimizer's."""
+    """Describes one parameter's step, before anything is written.
+
+    Attributes:
+        param: The parameter.
+        weights: The strided tensor that is trained, which is `param` unless that is sparse or
+            masked.
+        grad: A `CooGrad`, a dense tensor, or None if the step only creates the state.
+        state: A complete copy of the parameter's state, which the optimizer adopts after the step.
+        seed: The seed for stochastic rounding, or None to round to nearest.
+        step: The rule and its hyperparameters if the gradient is sparse, and otherwise None.
+    """
 
     param: Tensor
     weights: Tensor
@@ -38,28 +54,45 @@ class PlannedStep(NamedTuple):
 
 
 class NamedOptimizer(Optimizer):
-    _IDENTIFYING_OPTION: str  # Every saved group of this kind of optimizer has it, torch's too.
+    """Plans and takes steps for a subclass that describes its rule.
+
+    A subclass defines `_slots` and `_sparse_step`, and `_dense_steps` if torch is to step dense
+    gradients.
+    """
+
+    # An option that every saved group of this kind of optimizer has, whether torch's or ours.
+    _IDENTIFYING_OPTION: str
 
     def _slots(self, group: Group) -> Sequence[Slot]:
-        """The rule's slots, under torch's names."""
+        """Describes the state arrays of a parameter in `group`, under torch's names."""
         raise NotImplementedError
 
     def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:
-        """The rule for step number `count`. `fresh` says that its first slot has only just been made."""
+        """Returns the rule and the hyperparameters of a sparse step.
+
+        Args:
+            group: The parameter's group.
+            count: The number of the step, from 1.
+            fresh: Whether the first state array was created for this step.
+        """
         raise NotImplementedError
 
     def _dense_steps(
         self, group: Group, weights: list[Tensor], grads: list[Tensor], states: list[State]
     ) -> None:
-        """torch's own step, which also advances the counts."""
+        """Runs torch's step in place on parallel lists, and advances each state's `"step"`."""
         raise NotImplementedError
 
     def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> Tensor | CooGrad | None:
-        """A CooGrad goes to jaxsparse and a tensor to torch. None only makes the state."""
+        """Returns the gradient in the form that chooses who takes the step.
+
+        A `CooGrad` goes to jaxsparse, and a dense tensor to torch. None creates the state and takes
+        no step.
+        """
         return grad
 
     def _first_count(self, group: Group, weights: Tensor) -> Any:
-        """The value of `state["step"]` before any step, or None to keep no count."""
+        """Returns the value of `state["step"]` before any step, or None to keep no count."""
         return torch.zeros(
             (), dtype=torch.float32, device=weights.device if group.get("fused") else "cpu"
         )
@@ -69,7 +102,9 @@ class NamedOptimizer(Optimizer):
             if name in group:
                 check_range(name, group[name])
         if "betas" in group and len(group["betas"]) != 2:
-            raise ValueError(f"Invalid betas: {group['betas']}. Give two, such as (0.9, 0.999).")
+            raise ValueError(
+                f"Invalid betas: {group['betas']}. Give two numbers, such as (0.9, 0.999)."
+            )
         for i, beta in enumerate(group.get("betas", ())):
             check_range(f"betas[{i}]", beta, below=1)
         for name, reason in (("differentiable", "autograd"), ("capturable", "a CUDA graph")):
@@ -82,7 +117,7 @@ class NamedOptimizer(Optimizer):
             raise ValueError("fused and foreach cannot both be True. Choose one.")
 
     def _required(self, saved: Group, state: State) -> list[str]:
-        """The keys that a saved state must have, unless it is empty."""
+        """Returns the keys that a saved `state` of group `saved` must have, unless it is empty."""
         return ["step", *(slot.name for slot in self._slots({**self.defaults, **saved}))]
 
     def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:
@@ -98,7 +133,8 @@ class NamedOptimizer(Optimizer):
                 )
             if state.get("lagging") and "lagging" not in self._required(saved, state):
                 raise self._refusal(
-                    f"ExactAdamW still owed steps to parameter {key}, for want of a catch_up()"
+                    f"ExactAdamW had pending steps for parameter {key}, since it was saved "
+                    "without a catch_up()"
                 )
             # Sizes are left to the step, since a table's state may be grown after loading.
             for slot in () if is_lazy(param) else slots:
@@ -115,7 +151,7 @@ class NamedOptimizer(Optimizer):
         dense: dict[int, tuple[Group, list[PlannedStep]]] = {}
         current = None
         for number, group, param in self._numbered():
-            guard(param)  # It may have been replaced or swapped since the last step.
+            guard(param)  # The parameter may have been replaced or swapped since the last step.
             if param.grad is None:
                 continue
             if group is not current:  # A group's tables nearly always take the same step.
@@ -165,7 +201,11 @@ class NamedOptimizer(Optimizer):
         number: int,
         ids: Tensor,
     ) -> State:
-        """The complete state, as long as the table, and with these rows of the slots overwritten."""
+        """Returns a complete copy of state `old` in which rows `ids` have their initial values.
+
+        State arrays that are shorter than the table are lengthened. The others are written in
+        place, once all have been checked.
+        """
         longer = {slot.name: lengthened(old[slot.name], slot, weights) for slot in slots}
         state = self._complete_state(group, slots, weights, old | longer, number)
         for slot in slots:
@@ -176,13 +216,19 @@ class NamedOptimizer(Optimizer):
         return state
 
     def _job(self, plan: PlannedStep, step: Step, arrays: list[Tensor]) -> TensorJob:
+        """Returns the engine's job for a sparse step. `arrays` is the state, in the rule's order."""
         return make_job(step, plan.grad, plan.weights, arrays, plan.seed)
 
     def _review(self, planned: list[PlannedStep]) -> None:
-        """The last chance to raise or warn before anything is written."""
+        """Lets a subclass raise or warn when all steps are planned and nothing is yet written."""
 
     def _rehearse(self, group: Group, weights: Tensor, number: int) -> None:
-        """Tries torch's step on a stand-in, once for each kind of parameter and of options."""
+        """Tries torch's dense step on a one-element stand-in, so that it cannot fail halfway later.
+
+        torch rejects some combinations of dtype, device, `fused` and `foreach` only when it runs
+        them, which would be after the sparse steps were written. Each combination is tried once in
+        a process.
+        """
         dtype, device = arithmetic_dtype(weights.dtype), weights.device
         choice = bool(group.get("fused")), bool(group.get("foreach"))
         kind = type(self), dtype, device, *choice, *map(type, group.values())
@@ -201,26 +247,28 @@ class NamedOptimizer(Optimizer):
         _rehearsed.add(kind)
 
     def _after_sparse_step(self, plan: PlannedStep) -> None:
+        """Advances the step count, and tells autograd if a sparse or masked parameter has changed."""
         count = plan.state.get("step")
         if isinstance(count, Tensor) and count.dtype is _ONE.dtype:
-            count.add_(_ONE)  # Several times as quick as adding a Python number.
+            count.add_(_ONE)  # Adding a tensor is several times faster than adding a Python number.
         elif count is not None:
             plan.state["step"] += 1
         if plan.weights is not plan.param:
             torch.autograd.graph.increment_version(plan.param)
 
     def _step_dense(self, group: Group, plans: list[PlannedStep]) -> None:
-        wide = [as_dtype(plan.weights, arithmetic_dtype(plan.weights.dtype)) for plan in plans]
-        grads = [as_dtype(plan.grad, own.dtype) for plan, own in zip(plans, wide, strict=True)]
-        self._dense_steps(group, wide, grads, [plan.state for plan in plans])
-        for plan, own in zip(plans, wide, strict=True):
-            if own is not plan.weights:
-                assign(plan.weights, own, plan.seed)
+        """Takes a group's dense steps in the compute dtype, and rounds half precision once."""
+        widened = [as_dtype(plan.weights, arithmetic_dtype(plan.weights.dtype)) for plan in plans]
+        grads = [as_dtype(plan.grad, x.dtype) for plan, x in zip(plans, widened, strict=True)]
+        self._dense_steps(group, widened, grads, [plan.state for plan in plans])
+        for plan, stepped in zip(plans, widened, strict=True):
+            if stepped is not plan.weights:
+                assign(plan.weights, stepped, plan.seed)
 
     def _complete_state(
         self, group: Group, slots: Sequence[Slot], weights: Tensor, old: State, number: int
     ) -> State:
-        """A copy of the state, with what it lacks made, and what the user has replaced checked."""
+        """Returns a shallow copy of state `old`, with missing entries created and the rest checked."""
         state = dict(old)
         count = state.get("step")
         if count is None:
@@ -235,11 +283,27 @@ class NamedOptimizer(Optimizer):
 
 
 def nonzero(value: Any) -> float | None:
+    """Returns `value` as a float, or None if it is 0, which makes a `Step` leave that term out."""
     return float(value) or None
 
 
 def real_rows(grad: Tensor | CooGrad, optimizer: str) -> CooGrad:
+    """Returns a gradient in sparse form, for a rule that has no dense or complex form.
+
+    Args:
+        grad: A sparse gradient, or a dense one, which then touches every row.
+        optimizer: The name of the optimizer or option, for the message.
+
+    Returns:
+        The gradient as a `CooGrad`.
+
+    Raises:
+        TypeError: If the gradient is complex.
+    """
     rows = grad if isinstance(grad, CooGrad) else CooGrad.of_dense(grad)
     if rows.values.is_complex():
-        raise TypeError(f"{optimizer} takes real parameters. Train torch.view_as_real of this one.")
+        raise TypeError(
+            f"{optimizer} needs real parameters, but got a {rows.values.dtype} gradient. "
+            "Train torch.view_as_real of the parameter."
+        )
     return rows

@@ -1,4 +1,4 @@
-"""x"""
+"""Creates, checks and lengthens the state arrays of a parameter, each of which a `Slot` describes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +14,16 @@ from .base import State
 
 
 def complete_arrays(state: State, slots: Sequence[Slot], weights: Tensor, number: int) -> None:
+    """Creates the arrays that `state` lacks, and checks the others, which a user may have replaced.
+
+    An array with another dtype, layout or device is converted. One with another shape is refused.
+
+    Args:
+        state: A copy of the parameter's state, which is changed in place.
+        slots: The descriptions of the state arrays.
+        weights: The tensor that is trained.
+        number: The parameter's number in `state_dict`, for messages.
+    """
     compute_dtype, whole, device = arithmetic_dtype(weights.dtype), weights.shape, weights.device
     for slot in slots:
         key, shape = slot.name, whole if slot.per == "entry" else slot.shape_for(whole)
@@ -40,11 +50,30 @@ def complete_arrays(state: State, slots: Sequence[Slot], weights: Tensor, number
 
 
 def renamed(rule: Rule, *names: str) -> tuple[Slot, ...]:
+    """Describes a rule's state arrays under other names.
+
+    Args:
+        rule: The rule.
+        *names: torch's key for each of the rule's state arrays, in order.
+
+    Returns:
+        The rule's `Slot`s, with those names.
+    """
     return tuple(slot._replace(name=name) for slot, name in zip(rule.slots, names, strict=True))
 
 
 def lengthened(array: Tensor, slot: Slot, weights: Tensor) -> Tensor:
-    """A slot's array, with new rows for any that its parameter has gained."""
+    """Extends a state array with initial values for the rows that its parameter has gained.
+
+    Args:
+        array: The state array.
+        slot: Its description.
+        weights: The tensor that is trained.
+
+    Returns:
+        A new array, or `array` itself unless it differs from the needed shape only in having too
+            few rows.
+    """
     rows, *row = slot.shape_for(weights.shape)
     if not array.dim() or len(array) >= rows or [*array.shape[1:]] != row:
         return array
@@ -55,12 +84,23 @@ def lengthened(array: Tensor, slot: Slot, weights: Tensor) -> Tensor:
 
 
 def initial_value(slot: Slot, weights: Tensor) -> Any:
-    """As in torch, both parts of a complex accumulator start at the initial value."""
+    """Returns the value with which a state array starts.
+
+    As in torch, the real and imaginary parts of a complex accumulator both start at that value.
+    """
     start: Any = slot.init
     return complex(start, start) if weights.is_complex() and not slot.width else start
 
 
 def on_huge_pages(array: Tensor) -> Tensor:
+    """Asks the system for huge pages under a CPU array, so that scattered rows miss the TLB less.
+
+    Args:
+        array: A new state array.
+
+    Returns:
+        The same tensor.
+    """
     if type(array) is Tensor and array.is_cpu:
         prefer_huge_pages(array.data_ptr(), array.nbytes)
     return array

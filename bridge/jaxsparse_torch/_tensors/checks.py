@@ -1,7 +1,8 @@
-"""The one list of tensors whose memory may be handed to the kernels or to JAX.
+"""Decides which tensors' memory may be handed to the kernels or to JAX.
 
-Neither checks a pointer, and DLPack describes a tensor that has no memory of its own as readily as
-one that has. So a tensor is refused unless it is known to be plain.
+Neither the kernels nor JAX check a pointer, and DLPack will describe a tensor that has no memory of
+its own, so a wrong guess would crash the process. A tensor is therefore refused unless it is known
+to be plain.
 """
 
 from collections.abc import Callable, Collection
@@ -22,7 +23,7 @@ from .._compat import (
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 TRAINABLE = FLOATS | {torch.complex64, torch.complex128}
-ID_DTYPES = frozenset({torch.int64})  # Of a sparse tensor.
+ID_DTYPES = frozenset({torch.int64})  # The dtype of a sparse tensor's indices.
 KERNEL_DTYPES = FLOATS | {torch.int32, torch.int64}
 JAX_DTYPES = TRAINABLE | {
     *(torch.bool, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -45,23 +46,36 @@ _PARTS: dict[torch.layout, tuple[Callable[[Tensor], Tensor], ...]] = {
 def check_tensor(
     tensor: Tensor, what: str, dtypes: Collection[torch.dtype] = KERNEL_DTYPES
 ) -> None:
-    """Raises unless the tensor's pointer, strides and dtype describe its values.
+    """Raises unless a tensor's pointer, strides and dtype describe its values.
 
-    `what` starts the message, as in "The table". The default `dtypes` are those of tables and of ids
-    together, so pass `FLOATS` for a table. A strided or CUDA tensor passes, and the kernels also
-    need `is_cpu` and `is_contiguous()`.
+    A non-contiguous or CUDA tensor passes, so a caller of the kernels must also check `is_cpu` and
+    `is_contiguous()`.
+
+    Args:
+        tensor: The tensor to check.
+        what: The tensor's name at the start of a message, such as "The table".
+        dtypes: The dtypes to allow. The default covers both tables and ids, so pass `FLOATS` for a
+            table.
     """
     if error := _fault(tensor, what, dtypes):
         raise error
 
 
 def is_understood(tensor: Tensor, dtypes: Collection[torch.dtype] = KERNEL_DTYPES) -> bool:
-    """Whether `check_tensor` would pass."""
+    """Returns whether `check_tensor` would accept `tensor` with these `dtypes`."""
     return _fault(tensor, "", dtypes) is None
 
 
 def is_ordinary(tensor: Tensor, dtypes: Collection[torch.dtype]) -> bool:
-    """The commonest case of `is_understood`, quickly: also contiguous, on the CPU, and not empty."""
+    """Recognises the commonest kind of acceptable tensor, quickly enough for every step.
+
+    Args:
+        tensor: The tensor to test.
+        dtypes: The dtypes to allow.
+
+    Returns:
+        Whether the tensor passes `check_tensor` and is also contiguous, on the CPU and not empty.
+    """
     try:
         return (
             type(tensor) in _PLAIN
@@ -78,7 +92,16 @@ def is_ordinary(tensor: Tensor, dtypes: Collection[torch.dtype]) -> bool:
 
 
 def readable(tensor: Tensor, what: str, dtypes: Collection[torch.dtype] = JAX_DTYPES) -> Tensor:
-    """`check_tensor` for what is only read, so that a negating or conjugating view can be copied."""
+    """Checks a tensor that will only be read, so that a negating or conjugating view can be copied.
+
+    Args:
+        tensor: The tensor to check.
+        what: The tensor's name at the start of a message, such as "The table".
+        dtypes: The dtypes to allow.
+
+    Returns:
+        The tensor or its copy, which passes `check_tensor`.
+    """
     if _fault(tensor, what, dtypes):
         check_storage(tensor, what)
         if not is_wrapper(tensor) and not nn.parameter.is_lazy(tensor):
@@ -88,7 +111,12 @@ def readable(tensor: Tensor, what: str, dtypes: Collection[torch.dtype] = JAX_DT
 
 
 def check_storage(tensor: Tensor, what: str) -> None:
-    """Raises if the memory of a tensor that torch will read is freed. Not all its kernels look."""
+    """Raises if any memory of a tensor has been freed, which not all of torch's kernels check.
+
+    Args:
+        tensor: A tensor of any layout or subclass, which torch is about to read.
+        what: The tensor's name at the start of a message, such as "The table".
+    """
     if is_ordinary(tensor, FLOATS):
         return
     parts: list[object] = []
@@ -107,7 +135,12 @@ def check_storage(tensor: Tensor, what: str) -> None:
 
 
 def check_writable(tensor: Tensor, what: str) -> None:
-    """Raises if torch would refuse to write to the tensor, which it finds out in mid-step."""
+    """Raises if torch would refuse to write to a tensor, which would otherwise stop a step halfway.
+
+    Args:
+        tensor: A strided tensor.
+        what: The tensor's name at the start of a message, such as "The table".
+    """
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(
             f"{what} was made under torch.inference_mode(), so it cannot change outside it. "
@@ -128,11 +161,12 @@ def check_writable(tensor: Tensor, what: str) -> None:
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether it is a subclass, such as DTensor, that gives torch's operators a meaning of its own."""
+    """Returns whether `tensor` is of a subclass, such as DTensor, that redefines torch's operators."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _fault(tensor: Tensor, what: str, dtypes: Collection[torch.dtype]) -> Exception | None:
+    """Returns the error that `check_tensor` should raise, or None."""
     if is_ordinary(tensor, dtypes):
         return None
     if type(tensor) not in _PLAIN:
@@ -164,7 +198,7 @@ def _fault(tensor: Tensor, what: str, dtypes: Collection[torch.dtype]) -> Except
             return _freed(tensor, what)
         if (not tensor.is_meta and tensor.untyped_storage().data_ptr()) or not tensor.numel():
             return None
-    except RuntimeError:  # Inside torch.func's transforms a tensor has no storage to ask.
+    except RuntimeError:  # Inside torch.func's transforms a tensor has no storage.
         pass
     return RuntimeError(
         f"{what} has no memory, as on the meta device or inside a torch.func transform. "
@@ -173,7 +207,7 @@ def _fault(tensor: Tensor, what: str, dtypes: Collection[torch.dtype]) -> Except
 
 
 def _is_freed(tensor: Tensor) -> bool:
-    """Whether the storage ends before the tensor does."""
+    """Returns whether the storage of `tensor` ends before its last element."""
     if tensor.is_contiguous():
         span = tensor.numel()
     else:

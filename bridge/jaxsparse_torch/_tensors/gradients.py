@@ -1,4 +1,4 @@
-"""Every kind of parameter and gradient, reduced to a strided tensor and its dense or sparse gradient."""
+"""Reduces every kind of parameter to a strided tensor, and its gradient to a tensor or a `CooGrad`."""
 
 import math
 from collections.abc import Sequence
@@ -15,18 +15,24 @@ from .checks import ID_DTYPES, check_storage, readable
 
 
 class CooGrad(NamedTuple):
-    """A sparse gradient. Its indices may repeat, and have not been checked."""
+    """Holds the parts of a sparse gradient, whose indices may repeat and have not been checked.
 
-    indices: Tensor  # int64, [k, nnz]
+    Attributes:
+        indices: An int64 tensor of shape `[sparse axes, entries]`.
+        values: One row of values for each entry.
+    """
+
+    indices: Tensor
     values: Tensor
 
     @classmethod
     def of_dense(cls, dense: Tensor) -> "CooGrad":
+        """Returns a sparse gradient that lists every row of `dense`."""
         dense = torch.atleast_1d(readable(dense, "A gradient"))
         return cls(torch.arange(len(dense), device=dense.device)[None], dense)
 
     def readable(self) -> "CooGrad":
-        """The same entries, if their memory may be read."""
+        """Returns these entries in memory that JAX and the kernels may read, or raises."""
         indices = readable(self.indices, "A sparse gradient's list of ids", ID_DTYPES)
         values = readable(self.values, "A gradient")
         return (
@@ -34,10 +40,11 @@ class CooGrad(NamedTuple):
         )
 
     def outside(self, shape: torch.Size) -> Tensor:
-        """Which indices lie outside the table."""
+        """Returns a mask of the indices that lie outside a table of `shape`."""
         return torch.stack([(x < 0) | (x >= n) for x, n in zip(self.indices, shape, strict=False)])
 
     def check(self, shape: torch.Size) -> None:
+        """Raises `IndexError`, naming the first index that lies outside a table of `shape`."""
         if (outside := self.outside(shape)).any():
             axis, place = outside.nonzero()[0].tolist()
             raise IndexError(
@@ -47,18 +54,23 @@ class CooGrad(NamedTuple):
             ) from None
 
     def flat_ids(self, shape: torch.Size) -> Tensor:
-        """Row numbers, in int32."""
+        """Returns each entry's row number in int32, with the sparse axes of `shape` flattened."""
         count_rows(shape[: len(self.indices)])
         return _ravel(self.indices, shape).int()
 
     def to_coo(self, shape: Any, coalesced: bool = False) -> Tensor:
+        """Returns a COO tensor of `shape` on the same memory. `coalesced` is taken on trust."""
         return torch.sparse_coo_tensor(
             *self, shape, device=self.values.device, is_coalesced=coalesced, check_invariants=False
         )
 
 
 def check_together(grads: Sequence[tuple[CooGrad, torch.Size]]) -> None:
-    """Checks each against its table's shape, and waits for a GPU only once."""
+    """Checks the indices of several gradients, and waits for a GPU only once.
+
+    Args:
+        grads: Pairs of a gradient and the shape of its table.
+    """
     faults = [grad.outside(shape).any() for grad, shape in grads]
     if torch.stack([fault.to(faults[0].device) for fault in faults]).any():
         for grad, shape in grads:
@@ -66,16 +78,32 @@ def check_together(grads: Sequence[tuple[CooGrad, torch.Size]]) -> None:
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Returns the compute dtype for `dtype`: float32 for half precision, and otherwise `dtype`."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-def state_dtype(slot: Slot, wide: torch.dtype) -> torch.dtype:
-    """A slot that names its type is a count."""
-    return wide if slot.dtype is None else torch.int32
+def state_dtype(slot: Slot, compute_dtype: torch.dtype) -> torch.dtype:
+    """Chooses the dtype of a state array.
+
+    Args:
+        slot: The array's description. Only a count specifies a dtype.
+        compute_dtype: The compute dtype of the parameter.
+
+    Returns:
+        int32 for a count, and otherwise `compute_dtype`.
+    """
+    return compute_dtype if slot.dtype is None else torch.int32
 
 
 def weights_of(param: Tensor) -> Tensor:
-    """What is trained, in the parameter's own memory."""
+    """Finds the numbers that an optimizer trains.
+
+    Args:
+        param: A dense, masked, COO or CSR parameter.
+
+    Returns:
+        A dense parameter itself, or else the data or values in the parameter's own memory.
+    """
     if isinstance(param, MaskedTensor):
         param = masked_data(param)
     if param.layout == torch.strided:
@@ -90,7 +118,15 @@ def weights_of(param: Tensor) -> Tensor:
 
 
 def gradient_of(param: Tensor) -> Tensor | CooGrad:
-    """The gradient of `weights_of(param)`. That of a sparse parameter is always CooGrad."""
+    """Finds the gradient of `weights_of(param)`.
+
+    Args:
+        param: A parameter whose `grad` is not None.
+
+    Returns:
+        A strided tensor or a `CooGrad`. A sparse parameter always gets a `CooGrad`, with one entry
+            for each of its values.
+    """
     grad = plain(cast(Tensor, param.grad))
     if param.layout == torch.strided:
         return grad
@@ -99,7 +135,14 @@ def gradient_of(param: Tensor) -> Tensor | CooGrad:
 
 
 def plain(grad: Tensor) -> Tensor | CooGrad:
-    """A strided tensor or a CooGrad. Whoever reads a CooGrad's memory first calls its `readable`."""
+    """Reduces a gradient of any layout to one of two forms.
+
+    Args:
+        grad: A dense, sparse or masked tensor.
+
+    Returns:
+        A strided tensor or a `CooGrad`. Call the latter's `readable` before reading its memory.
+    """
     masked = isinstance(grad, MaskedTensor)
     if not masked and grad.is_sparse and grad.sparse_dim():
         return CooGrad(coo_indices(grad), coo_values(grad))
@@ -114,7 +157,11 @@ def plain(grad: Tensor) -> Tensor | CooGrad:
 
 
 def merge_repeats(param: Tensor) -> None:
-    """Each copy of a sparse parameter's entry would take the whole step."""
+    """Coalesces a sparse parameter in place, since each copy of an entry would take the whole step.
+
+    Args:
+        param: Any parameter. Only a COO tensor with repeated indices changes.
+    """
     if param.layout == torch.sparse_coo and not param.is_coalesced():
         check_storage(param, "A parameter")
         merged = param.detach().coalesce()
@@ -124,6 +171,7 @@ def merge_repeats(param: Tensor) -> None:
 
 
 def _at_pattern(param: Tensor, grad: Tensor | CooGrad) -> Tensor:
+    """Sums `grad` at the positions that sparse `param` stores, and drops its other entries."""
     pattern = _pattern(param)
     grad = grad.readable() if isinstance(grad, CooGrad) else grad
     if isinstance(grad, CooGrad) and len(grad.indices) != len(pattern):
@@ -144,6 +192,7 @@ def _at_pattern(param: Tensor, grad: Tensor | CooGrad) -> Tensor:
 
 
 def _pattern(param: Tensor) -> Tensor:
+    """Returns the positions that a COO or CSR parameter stores, as COO indices."""
     if param.layout == torch.sparse_csr:
         param = param.detach()
         rows = torch.repeat_interleave(param.crow_indices().diff().long())
@@ -152,6 +201,7 @@ def _pattern(param: Tensor) -> Tensor:
 
 
 def _ravel(indices: Tensor, shape: torch.Size) -> Tensor:
+    """Returns the row-major position of each index among the first `len(indices)` axes of `shape`."""
     k = len(indices)
     flat = indices[k - 1]
     for axis in range(k - 1):

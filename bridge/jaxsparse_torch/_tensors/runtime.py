@@ -1,4 +1,4 @@
-"""Sharing a process with JAX: devices, threads, forks, and 64-bit types."""
+"""Lets torch share a process with JAX: its devices, threads, forks and 64-bit types."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from jaxsparse._interop import HostRuntime
 
 from .._compat import parallel_for
 
-_FORKED_WITHOUT_EXEC = 0x40  # Among the flags that Linux keeps for a process.
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
 _forked = False
 
 
@@ -27,6 +27,7 @@ def _note_fork() -> None:
 
 @functools.cache
 def _watch_forks() -> None:
+    """Starts to notice forks. It is called once JAX may have started its threads."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_note_fork)
     # DataLoader workers fork but never use JAX, and a child that tries gets the error of `enter`.
@@ -34,7 +35,14 @@ def _watch_forks() -> None:
 
 
 def enter(tensor: torch.Tensor) -> None:
-    """Raises if JAX cannot work on the tensor's device in this process. The kernels need no JAX."""
+    """Raises if JAX cannot work on a tensor in this process. The kernels do not need this check.
+
+    Args:
+        tensor: A tensor that is about to be handed to JAX.
+
+    Raises:
+        RuntimeError: If the process was forked after JAX started, or JAX cannot reach the device.
+    """
     _watch_forks()
     if _forked:
         raise RuntimeError(
@@ -58,7 +66,11 @@ def enter(tensor: torch.Tensor) -> None:
 
 @functools.cache
 def host() -> HostRuntime:
-    """The kernel runs on torch's threads, except after a fork, when OpenMP may wait for dead ones."""
+    """Returns the interface through which the kernels are called on CPU tensors.
+
+    The kernels run on torch's threads. After a fork they start their own, because OpenMP may wait
+    for threads that exist only in the parent.
+    """
     _watch_forks()  # Finding the kernels has started JAX.
     forked = _forked or _born_of_a_fork()
     loop = None if forked else parallel_for()
@@ -66,7 +78,7 @@ def host() -> HostRuntime:
 
 
 def _born_of_a_fork() -> bool:
-    """Asks Linux, since the fork may have come before this module was imported."""
+    """Asks Linux whether this process is a fork, which may predate the import of this module."""
     try:
         fields = pathlib.Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
@@ -75,16 +87,27 @@ def _born_of_a_fork() -> bool:
 
 
 def precision_for(tensors: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
-    """JAX keeps 64 bits only when told to."""
+    """Keeps JAX from narrowing 64-bit tensors, which it does by default.
+
+    Args:
+        tensors: The tensors that JAX is about to use.
+
+    Returns:
+        A context in which `jax_enable_x64` is on exactly if one of them is float64 or complex128.
+    """
     return jax.enable_x64(any(t.dtype in (torch.float64, torch.complex128) for t in tensors))
 
 
 def waits_for_free(tensor: torch.Tensor) -> bool:
-    """Whether looking at a result leaves no device idle."""
+    """Returns whether reading a result on the device of `tensor` leaves no accelerator idle."""
     return tensor.is_cpu
 
 
 def finish(device: torch.device) -> None:
-    """Waits for torch's reads of JAX's buffers, which JAX would otherwise free and reuse."""
+    """Waits until torch has read JAX's buffers, which JAX could otherwise free and reuse too early.
+
+    Args:
+        device: The device on which torch's reads were queued.
+    """
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
