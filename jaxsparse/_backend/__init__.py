@@ -1,8 +1,8 @@
-"""Everything that touches a table: looking rows up, summing duplicates, and stepping rows."""
+"""Runs everything that touches a table: looking rows up, summing duplicates, and stepping rows."""
 
-from .dispatch import dot_rows, find, insert
+from .dispatch import run
 from .entries import MAX_ROWS, Entries, along_rows
-from .fusing import Offer, step_and_offer
+from .fusing import FusedResult, request_fusing, step_with_fused_results
 from .hash_table import WIDTH, Find, HashTable, Insert
 from .job import Bags, Job, Overwrite, Result, RowDots
 from .kernels import cpu_backend
@@ -29,10 +29,10 @@ __all__ = [
     "Bags",
     "Entries",
     "Find",
+    "FusedResult",
     "HashTable",
     "Insert",
     "Job",
-    "Offer",
     "Overwrite",
     "Result",
     "RowDots",
@@ -44,23 +44,22 @@ __all__ = [
     "appended",
     "coalesce",
     "cpu_backend",
-    "dot_rows",
-    "find",
     "full_like",
-    "insert",
     "is_half",
     "mesh_of",
     "on_huge_pages",
     "overwrite",
     "read_rows",
     "replicated",
+    "request_fusing",
     "round_to",
     "rows_of",
+    "run",
     "segments_of",
     "shard_like",
     "sharding_of",
     "step",
-    "step_and_offer",
+    "step_with_fused_results",
     "sum_bags",
     "take",
     "untyped",

@@ -1,4 +1,4 @@
-"""The form in which sparse values reach the back end."""
+"""Defines `Entries`, the form in which sparse values reach the back end."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,9 @@ MAX_ROWS = 2**31 - 1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Entries:
-    """Values for some rows of a table, whose sparse dimensions count as one of `table_rows` rows.
+    """Holds values for some rows of a table.
+
+    If the table has several sparse dimensions, they count as one axis of `table_rows` rows.
 
     Entry i adds `weights[i] * values[source[i]]` to row `ids[i]`. With `source` or `weights` the
     entries are *factored*: the gradient of a pooled lookup is held as one row a bag, with each id's
@@ -37,8 +39,8 @@ class Entries:
     weights: Array | None = None
 
     @property
-    def slots(self) -> int:
-        """How many rows the entries can touch."""
+    def capacity(self) -> int:
+        """Returns the most rows that the entries can touch, which is their length once summed."""
         return min(len(self.ids), self.table_rows)
 
     @property
@@ -47,34 +49,38 @@ class Entries:
 
     @property
     def is_empty(self) -> bool:
-        return self.slots == 0 or 0 in self.row_shape
+        return self.capacity == 0 or 0 in self.row_shape
 
     def cleared(self) -> Array:
-        """The values of summed entries, with zeros for padding."""
+        """Returns the values of summed entries, with zeros for padding."""
         real = along_rows(self.ids < self.table_rows, self.values)
         return jnp.where(real, self.values, jnp.zeros((), self.values.dtype))
 
     def expanded(self) -> "Entries":
-        """The same entries with a row of values each, for code that knows nothing of bags."""
+        """Returns the same entries with one row of values each, for code that cannot take factors."""
         values = expand(self.values, self.source, self.weights)
         return Entries(self.ids, values, self.table_rows, self.summed)
 
     def scaled(self, factor: Array) -> "Entries":
-        """These entries times a real scalar, without a pass over their values."""
+        """Multiplies the entries by a real scalar, without a pass over their values."""
         weights = factor if self.weights is None else self.weights * factor
         return dataclasses.replace(self, summed=False, weights=weights)
 
     def without_common_factor(self) -> tuple[Array | None, "Entries"]:
-        """A weight that is one number for all, and the rest.
+        """Splits off a weight that is one number for all entries.
 
-        Scaling after summing lets XLA share the sum with the one that clipping took its norm from.
+        Clipping sums the entries to find their norm, and then scales them. If the step scales after
+        it sums, both sums are the same expression, and XLA computes it once.
+
+        Returns:
+            The weight, or None if there is no such weight, and the entries without it.
         """
         if self.weights is None or self.weights.ndim:
             return None, self
         return self.weights, dataclasses.replace(self, weights=None)
 
     def with_common_factor(self, factor: Array | None) -> "Entries":
-        """Summed entries times what `without_common_factor` took out."""
+        """Multiplies summed entries by the weight that `without_common_factor` split off."""
         if factor is None:
             return self
         scaled = dataclasses.replace(self, values=expand(self.values, None, factor))
@@ -82,7 +88,7 @@ class Entries:
 
 
 def expand(values: Array, source: Array | None, weights: Array | None) -> Array:
-    """`weights[i] * values[source[i]]` for each i, as in Entries."""
+    """Returns `weights[i] * values[source[i]]` for each i, as `Entries` defines that product."""
     if source is not None:
         if len(values) == 0:
             return jnp.zeros((len(source), *values.shape[1:]), values.dtype)
@@ -96,7 +102,7 @@ def expand(values: Array, source: Array | None, weights: Array | None) -> Array:
 
 
 def concatenate(parts: Sequence[Entries]) -> Entries:
-    """The sum of entries for the same table, which stays factored if any of them is."""
+    """Returns the sum of several `Entries` of one table. The sum is factored if any part is."""
     if len(parts) == 1:
         return parts[0]
     dtypes = {part.values.dtype for part in parts}
@@ -115,7 +121,7 @@ def concatenate(parts: Sequence[Entries]) -> Entries:
 
 
 def along_rows(numbers: Array, rows: Array) -> Array:
-    """One number a row, shaped to broadcast against `rows`."""
+    """Reshapes `numbers`, which has one number for each row, to broadcast against `rows`."""
     return numbers.reshape(*numbers.shape, *[1] * (rows.ndim - numbers.ndim))
 
 

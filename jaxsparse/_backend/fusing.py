@@ -1,16 +1,32 @@
-"""Sparing `tx.update` and `apply_updates` a large update that nothing else reads.
+"""Fuses `tx.update` and `apply_updates` into one pass when nothing else reads the update.
 
-An update has a slot for each id. A large one leaves the cache between the two calls, and above 32 MB
-glibc maps it afresh in every step, which can double the step's time. On a mesh, any update has to be
-sent to every device. But `tx.update` has to return before anyone knows what becomes of the update. So it
-also offers the new parameters, and a primitive decides while JAX drops dead code: if they are all wanted
-and no update is, one pass writes them.
+optax takes a step in two calls: `tx.update` returns an update, and `apply_updates` adds it to the
+parameters. A sparse update has room for one row for each id of the batch. A large update falls out
+of the cache between the two calls, and above 32 MB glibc maps fresh memory for it in every step,
+which can double the step's time. On a mesh, any update has to be sent to every device. One kernel
+call that steps each row and writes it straight into the table has none of these costs.
+
+The difficulty is that `tx.update` must return before anyone knows what becomes of its update. The
+caller may scale it, or log its norm. So the choice is put off, in three stages.
+
+1. `step_with_fused_results` traces the step twice, as two passes and as one, and binds a primitive
+   that holds both programs. The primitive returns the updates, the new parameters and the new state.
+2. Each update carries its table's new parameters along, as a `FusedResult`. When the unchanged
+   update is added to that same table, the addition returns those parameters and reads no update.
+3. When JAX removes dead code, it tells the primitive which of its results are used. If all the new
+   parameters are and no update is, the primitive keeps the one-pass program. Otherwise it keeps the
+   two-pass program, less whatever is unused.
+
+Both programs compute the same numbers, so a missed chance to fuse costs only time. Only one of them
+ever runs. If both did, both would write the state, and XLA would have to copy the whole of it.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,63 +40,135 @@ from .._jaxprs import Program
 from .._types import Tree
 from .job import Job, Result
 from .mesh import mesh_of
-from .sharding import operations as sharded
+from .sharding import operations
 
-# Below this the second call costs too little to repay tracing the step twice.
+# For smaller updates, a second pass costs too little to repay tracing the step twice unasked.
 LARGE_BYTES = 4 << 20
 
 
-class Offer(NamedTuple):
-    """A parameter with an update added."""
+class FusedResult(NamedTuple):
+    """Holds a table with an update already added, and the conditions under which that sum is valid.
+
+    Attributes:
+        old: The table that the optimizer was given.
+        new: That table plus the update.
+        seed: The seed with which the sum was rounded stochastically, or None for the nearest value.
+        trace: Identifies the JAX trace in which the sum was made.
+    """
 
     old: Array
     new: Array
+    seed: Array | None
     trace: object
 
-    def fits(self, param: Array) -> bool:
-        """In another trace, such as a cond's branch, the old table may have to stay as it is."""
-        return param is self.old and self.trace == get_opaque_trace_state()
+    def stands_for(self, table: Array, seed: Array | None) -> bool:
+        """Says whether `new` may be used as the sum of `table` and the update, rounded with `seed`.
+
+        It may not inside another trace, such as one branch of a `cond`. The other branch may need
+        the old table, and XLA would then copy the table to keep both.
+        """
+        return table is self.old and seed is self.seed and self.trace == get_opaque_trace_state()
 
 
-def step_and_offer(
+class _Request(NamedTuple):
+    seeds: dict[int, Array | None]  # Keyed by the `id` of each parameter.
+    trace: object
+
+
+# optax's wrappers are closures that forward only their own arguments, so a context variable is the
+# only way for `apply_gradients` to reach the rules inside them.
+_request: contextvars.ContextVar[_Request | None] = contextvars.ContextVar("request", default=None)
+
+
+@contextlib.contextmanager
+def request_fusing(params: Iterable[Array], seeds: Iterable[Array | None]) -> Iterator[None]:
+    """Makes the steps that are traced in this block prepare fused results, however small they are.
+
+    The request holds only in the current trace. A jitted function that is traced inside the block is
+    cached for later calls, so it must not capture these seeds.
+
+    Args:
+        params: The parameters to which the caller is going to add the updates.
+        seeds: For each parameter, the seed with which the caller will round the sum, or None.
+    """
+    by_id = dict(zip(map(id, params), seeds, strict=True))
+    token = _request.set(_Request(by_id, get_opaque_trace_state()))
+    try:
+        yield
+    finally:
+        _request.reset(token)
+
+
+def step_with_fused_results(
     jobs: Sequence[Job], params: Sequence[Array | None]
-) -> list[tuple[Result, Offer | None]]:
-    """`step`, for jobs that output their updates, with an offer for each if the updates are costly."""
-    sizes = (j.grad.slots * math.prod(j.grad.row_shape) * j.dtype.itemsize for j in jobs)
-    tables = [x for x in params if x is not None and is_traced(x)]
-    costly = sum(sizes) >= LARGE_BYTES or mesh_of(tables) is not None
-    if not costly or len(tables) < len(jobs) or jax.sharding.get_abstract_mesh().manual_axes:
-        return [(result, None) for result in sharded.step(jobs)]
-    # New functions, since a cached trace may be of another back end. jit keeps any constants inside.
+) -> list[tuple[Result, FusedResult | None]]:
+    """Runs jobs that return their updates, and prepares to fuse them where that is worthwhile.
+
+    Args:
+        jobs: One job for each table, with the output "update".
+        params: Each job's table, or None if the optimizer was not given the parameters.
+
+    Returns:
+        For each job, its result and its fused result. The latter is None if fusing is not prepared.
+    """
+    tables = [table for table in params if table is not None]
+    seeds = _seeds_if_fusing(jobs, tables) if jobs and len(tables) == len(jobs) else None
+    if seeds is None:
+        return [(result, None) for result in operations.step(jobs)]
+    # jit keeps any constants inside the programs. It gets new function objects, since it would
+    # otherwise reuse a trace that was made for another CPU back end.
     two_passes, one_pass = (jax.jit(functools.partial(f)) for f in (_two_passes, _one_pass))
-    jaxpr, shapes = jax.make_jaxpr(two_passes, return_shape=True)(list(jobs), tables)
-    fused = jax.make_jaxpr(one_pass)(list(jobs), tables)
+    operands = list(jobs), tables, seeds
+    unfused, shapes = jax.make_jaxpr(two_passes, return_shape=True)(*operands)
+    fused = jax.make_jaxpr(one_pass)(*operands)
     leaves = _step_or_fuse.bind(
-        *jax.tree.leaves((jobs, tables)), jaxpr=_jaxprs.opened(jaxpr), fused=_Hidden(fused)
+        *jax.tree.leaves(operands), jaxpr=_jaxprs.opened(unfused), fused=_Hidden(fused)
     )
-    updates, moved, states = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    updates, new_tables, states = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
     trace = get_opaque_trace_state()
     return [
-        (Result(update, state), Offer(old, new, trace))
-        for update, state, old, new in zip(updates, states, tables, moved, strict=True)
+        (Result(update, state), FusedResult(old, new, seed, trace))
+        for update, state, old, new, seed in zip(
+            updates, states, tables, new_tables, seeds, strict=True
+        )
     ]
 
 
-def _two_passes(jobs: list[Job], tables: list[Array]) -> tuple[object, ...]:
-    results = sharded.step(jobs)
-    moved, _ = _one_pass([Job(result.update) for result in results], tables)
-    return [result.update for result in results], moved, [result.state for result in results]
+def _seeds_if_fusing(jobs: Sequence[Job], tables: list[Array]) -> list[Array | None] | None:
+    """Returns each table's rounding seed if fusing is requested or worthwhile, and otherwise None."""
+    request = _request.get()
+    if request and request.trace == get_opaque_trace_state():
+        return [request.seeds.get(id(table)) for table in tables]
+    if not all(map(is_traced, tables)) or jax.sharding.get_abstract_mesh().manual_axes:
+        return None
+    size = sum(j.grad.capacity * math.prod(j.grad.row_shape) * j.dtype.itemsize for j in jobs)
+    return [None] * len(jobs) if size >= LARGE_BYTES or mesh_of(tables) else None
 
 
-def _one_pass(jobs: list[Job], tables: list[Array]) -> tuple[object, ...]:
-    pairs = zip(jobs, tables, strict=True)
-    results = sharded.step([dataclasses.replace(j, param=x, output="add") for j, x in pairs])
+def _two_passes(jobs: list[Job], tables: list[Array], seeds: list[Array | None]) -> Tree:
+    """Returns the updates, the new tables and the new state, computing the updates first."""
+    results = operations.step(jobs)
+    new_tables, _ = _one_pass([Job(result.update) for result in results], tables, seeds)
+    return [result.update for result in results], new_tables, [result.state for result in results]
+
+
+def _one_pass(jobs: list[Job], tables: list[Array], seeds: list[Array | None]) -> Tree:
+    """Returns the new tables and the new state, without materializing the updates."""
+    results = operations.step(
+        [
+            dataclasses.replace(job, param=table, output="add", seed=seed)
+            for job, table, seed in zip(jobs, tables, seeds, strict=True)
+        ]
+    )
     return [result.param for result in results], [result.state for result in results]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Hidden:
-    """Keeps a second jaxpr from code that walks an equation's programs."""
+    """Hides the one-pass program from code that walks the jaxprs among an equation's parameters.
+
+    Such code would take the two programs for two steps that both run.
+    """
 
     program: Program
 
@@ -90,15 +178,18 @@ def _run(*leaves: Array, jaxpr: Program, fused: _Hidden | None) -> list[Array]:
 
 
 def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Chooses between the two programs, given which results are used. The choice is final."""
     eqn: JaxprEqn = rest[-1]  # JAX 0.12 first says which refs are live, and a step has none.
     if not any(used):
         return [False] * len(eqn.invars), None
     jaxpr, wanted = eqn.params["jaxpr"], used
     if eqn.params["fused"]:
         fused = _jaxprs.opened(eqn.params["fused"].program)
-        updates = len(used) - len(fused.outvars)  # Two leaves for each table come first.
-        if not any(used[:updates]) and all(used[updates:][: updates // 2]):
-            jaxpr, wanted = fused, used[updates:]
+        # The results are the ids and values of each update, then the new tables, then the state.
+        update_leaves = len(used) - len(fused.outvars)
+        updates_used, rest_used = used[:update_leaves], used[update_leaves:]
+        if not any(updates_used) and all(rest_used[: update_leaves // 2]):
+            jaxpr, wanted = fused, rest_used
     live, inputs = partial_eval.dce_jaxpr(jaxpr, wanted)
     return inputs, eqn.replace(
         invars=[x for x, kept in zip(eqn.invars, inputs, strict=True) if kept],
@@ -108,8 +199,8 @@ def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn 
 
 
 def _derivative(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Tree:
-    moving = list(map(ad.instantiate_zeros, tangents))
-    return jax.jvp(functools.partial(_run, **params), list(primals), moving)
+    dense_tangents = list(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(functools.partial(_run, **params), list(primals), dense_tangents)
 
 
 def _batch(_: object, leaves: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Tree:
@@ -120,6 +211,7 @@ def _batch(_: object, leaves: Sequence[Array], axes: Sequence[int | None], **par
     return results, [0] * len(results)
 
 
+# `jaxpr` is the program that runs. `fused` is the one-pass program, or None once the choice is made.
 _step_or_fuse = holder_of_jaxprs("jaxsparse_step_or_fuse")
 _step_or_fuse.def_impl(_run)
 _step_or_fuse.def_abstract_eval(lambda *_, jaxpr, fused: [x.aval for x in jaxpr.outvars])

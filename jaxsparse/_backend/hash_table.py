@@ -1,14 +1,16 @@
-"""The hash table of an id map, and the definition of its operations in portable XLA.
+"""Defines the hash table of an id map, and its operations in portable XLA.
 
-A slot's number is its id's row. Slots come in buckets of WIDTH, and an id may lie in either of two
-buckets, which lets the table fill almost evenly (Azar et al., "Balanced Allocations", 1999). Ids never
-move and are only ever replaced, so there are no tombstones and a lookup reads a fixed number of slots.
+The number of the slot that holds a key is that key's row in the embedding table. Slots come in buckets
+of WIDTH, and a key may lie in either of two buckets, which lets the table fill almost evenly (Azar et
+al., "Balanced Allocations", 1999). Keys never move and are only ever replaced, so there are no
+tombstones, and a lookup reads a fixed number of slots.
 
-`insert` is defined one id at a time. First every id that is present gets the call's stamp. Then each
-other id, in order, takes a free slot of the emptier bucket, or else the slot with the oldest stamp,
-unless that stamp is the call's own. Ties go to the first bucket and the first slot.
+`insert` is defined one key at a time. First, every key that is already present gets the call's stamp.
+Then each other key, in order, takes a free slot of the emptier of its buckets. If both are full, the key
+evicts the one with the oldest stamp, unless that stamp is this call's. Ties go to the first bucket and
+the first slot.
 
-The hash and the arrays are a stored format. csrc/hash_table.cc has the kernels.
+The hash function and the arrays are a stored format. `kernels/csrc/ops/hash_table.cc` has the kernels.
 """
 
 import dataclasses
@@ -20,6 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 from .precision import scramble
+from .task import Task
 
 WIDTH = 16
 _U32 = np.uint32
@@ -30,48 +33,86 @@ _OLDEST = _U32(2**31)  # Greater ages count alike, which leaves higher scores fo
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class HashTable:
-    keys: Array  # uint32[buckets, WIDTH, 2], the low word first. A free slot holds zeros.
-    stamps: Array  # uint32[buckets, WIDTH]: when each slot was last used, or 0 if it is free.
-    capacity: int = dataclasses.field(metadata={"static": True})  # Later slots are never used.
+    """Holds the keys of an id map, and when each was last used.
 
+    Attributes:
+        keys: `uint32[buckets, WIDTH, 2]`, with the low word first. A free slot holds zeros.
+        stamps: `uint32[buckets, WIDTH]`: the stamp of each slot's last use, or 0 if it is free.
+        capacity: The number of slots in use. The last bucket may have further ones, which stay free.
+    """
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Find:
-    """The slot of each key, or -1."""
-
-    table: HashTable
-    keys: Array  # uint32[n, 2]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Insert:
-    """A slot for each key that is `wanted`, as far as there is room."""
-
-    table: HashTable
     keys: Array
-    wanted: Array  # bool[n]
-    stamp: Array  # uint32, not 0.
+    stamps: Array
+    capacity: int = dataclasses.field(metadata={"static": True})
 
 
 class Inserted(NamedTuple):
+    """Holds the result of an `Insert`.
+
+    Attributes:
+        slots: Each key's slot, or -1 if the key was not wanted or found no room.
+        fresh: The slot, at the first occurrence of each key that was newly placed, and -1 elsewhere.
+        evictions: The number of keys that lost their slots, as a uint32.
+        table: The new hash table.
+    """
+
     slots: Array
-    fresh: Array  # The slot where a key first got it, and -1 elsewhere.
-    evictions: Array  # uint32
+    fresh: Array
+    evictions: Array
     table: HashTable
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Find(Task[Array]):
+    """Describes looking up `keys`, which are `uint32[n, 2]`. The result is each key's slot, or -1."""
+
+    table: HashTable
+    keys: Array
+
+    @property
+    def is_worth_a_call(self) -> bool:
+        return len(self.keys) > 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Insert(Task[Inserted]):
+    """Describes giving keys their slots, as far as there is room.
+
+    Attributes:
+        table: The hash table.
+        keys: `uint32[n, 2]`.
+        wanted: `bool[n]`. The keys that are not wanted are passed over.
+        stamp: The uint32 that marks the slots which this call uses. It must not be 0.
+    """
+
+    table: HashTable
+    keys: Array
+    wanted: Array
+    stamp: Array
+
+    @property
+    def is_worth_a_call(self) -> bool:
+        return len(self.keys) > 0
+
+
 def find(task: Find) -> Array:
+    """Runs a `Find` in portable XLA."""
+    if len(task.keys) == 0:
+        return jnp.zeros(0, jnp.int32)
     return _matching(task.keys, _Candidates.of(task.table, task.keys))
 
 
 def insert(task: Insert) -> Inserted:
-    """Places many ids at once, yet as if one by one.
+    """Runs an `Insert` in portable XLA, placing many keys at once with the result of one by one.
 
-    Each round takes the earliest ids that still wait, and places those that share no bucket with an
-    earlier one: Blelloch et al., "Internally Deterministic Parallel Algorithms Can Be Fast", 2012.
+    Each round takes the earliest keys that are still waiting, and places those that share no bucket
+    with an earlier one. The others wait for the next round. The method is from Blelloch et al.,
+    "Internally Deterministic Parallel Algorithms Can Be Fast", 2012.
     """
+    if len(task.keys) == 0:
+        return Inserted(jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32), jnp.uint32(0), task.table)
     count = len(task.keys)
     slots = jnp.where(task.wanted, find(Find(task.table, task.keys)), -1)
     table = dataclasses.replace(task.table, stamps=_put(task.table.stamps, slots, task.stamp))
@@ -80,6 +121,7 @@ def insert(task: Insert) -> Inserted:
     lanes = min(count, max(256, count // 32))
 
     def refilled(places: Array, taken: Array) -> tuple[Array, Array]:
+        """Gives each idle lane, which holds `count`, the position of the next key in the queue."""
         idle = places == count
         turns = taken + jnp.cumsum(idle, dtype=jnp.int32) - 1
         following = queue.at[turns].get(mode="fill", fill_value=count)
@@ -89,7 +131,9 @@ def insert(task: Insert) -> Inserted:
         (slots, fresh, evictions, table), places, taken = carry
         keys, waits = task.keys.at[places].get(mode="clip"), places < count
         candidates = _Candidates.of(table, keys)
-        found = _matching(keys, candidates)  # A repeat finds what its first occurrence was given.
+        found = _matching(
+            keys, candidates
+        )  # A repeated key finds the slot of its first occurrence.
         best, score = _best(candidates, task.stamp)
         contends = waits & (found < 0) & (score > 0)
         wins = contends & _is_earliest(jnp.where(contends, places, count), candidates.buckets)
@@ -104,14 +148,14 @@ def insert(task: Insert) -> Inserted:
         )
         return result, *refilled(jnp.where(contends & ~wins, places, count), taken)
 
-    # Made from an operand, so that inside shard_map they vary between devices as it does.
+    # The `_like` forms make the loop's carry vary between devices as the keys do, inside shard_map.
     result = Inserted(slots, jnp.full_like(slots, -1), jnp.zeros_like(task.stamp), table)
     start = refilled(jnp.full_like(slots, count, shape=lanes), jnp.zeros_like(slots, shape=()))
     return lax.while_loop(lambda carry: jnp.any(carry[1] < count), place, (result, *start))[0]
 
 
 class _Candidates(NamedTuple):
-    """The two buckets of each of n keys."""
+    """Holds the two buckets of each of n keys, and what their slots contain."""
 
     buckets: Array  # [n, 2]
     slots: Array  # [n, 2, WIDTH], and -1 past the capacity.
@@ -136,7 +180,10 @@ def _matching(keys: Array, candidates: _Candidates) -> Array:
 
 
 def _best(candidates: _Candidates, stamp: Array) -> tuple[Array, Array]:
-    """The slot that each key would take, and its score: above _OLDEST if free, and 0 if it cannot."""
+    """Returns the slot that each key would take, and that slot's score.
+
+    A free slot scores above _OLDEST, an occupied one scores its age, and 0 means that there is no room.
+    """
     exists = candidates.slots >= 0
     free = exists & (candidates.stamps == 0)
     ages = jnp.where(exists, jnp.minimum(stamp - candidates.stamps, _OLDEST), 0)
@@ -147,9 +194,10 @@ def _best(candidates: _Candidates, stamp: Array) -> tuple[Array, Array]:
 
 
 def _is_earliest(places: Array, buckets: Array) -> Array:
-    """Whether each is the least of the places that have either of its buckets.
+    """Says for each key whether it is the earliest, by `places`, that wants either of its buckets.
 
-    Buckets share cells, so that a round's cost does not follow the capacity. That only delays an id.
+    Buckets are hashed to a few cells, so that the cost of a round does not grow with the capacity.
+    A collision between cells only delays a key to a later round.
     """
     size = 32 * len(places)
     cells, claims = buckets % size, jnp.broadcast_to(places[:, None], buckets.shape)

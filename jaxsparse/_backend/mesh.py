@@ -12,7 +12,7 @@ from .._types import Tree
 
 
 def mesh_of(*trees: Tree) -> AbstractMesh | None:
-    """The mesh that the arrays live on, or None if they have none or are inside a shard_map."""
+    """Returns the arrays' mesh, or None if they have none or are inside a shard_map."""
     meshes = [
         jax.typeof(x).sharding.mesh for x in jax.tree.leaves(trees) if isinstance(x, jax.Array)
     ]
@@ -22,24 +22,24 @@ def mesh_of(*trees: Tree) -> AbstractMesh | None:
 
 
 def sharding_of(x: Array) -> NamedSharding:
-    """Of an array on a mesh. While it is traced, only its explicit axes show."""
+    """Returns the sharding of an array on a mesh. A traced array shows only its explicit axes."""
     return cast(NamedSharding, (jax.typeof(x) if is_traced(x) else x).sharding)
 
 
 def use_mesh_of(*trees: Tree) -> contextlib.AbstractContextManager[object]:
-    """While tracing, makes the arrays' mesh the current one, so that new arrays are typed with it."""
+    """Makes the mesh of traced arrays the current one, so that new arrays are typed with it."""
     traced = [x for x in jax.tree.leaves(trees) if is_traced(x)]
     mesh = mesh_of(traced) if jax.sharding.get_abstract_mesh().empty else None
     return jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext()
 
 
 def without_mesh() -> contextlib.AbstractContextManager[object]:
-    """For tracing a function as if there were one device, whatever mesh is current."""
+    """Returns a context in which code is traced as for one device, whatever mesh is current."""
     return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
 
 
 def varying_alike(tree: Tree) -> Tree:
-    """Inside shard_map, types every array as differing between devices wherever any of them does."""
+    """Types every array, inside shard_map, as varying over each mesh axis over which any does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
 
@@ -48,7 +48,7 @@ def varying_alike(tree: Tree) -> Tree:
 
 
 def replicated(x: Any) -> Any:
-    """The whole of `x` on every device."""
+    """Returns `x` with a whole copy on every device of its mesh."""
     mesh = mesh_of(x)
     if mesh is None:
         return x
@@ -64,6 +64,6 @@ def replicated(x: Any) -> Any:
 
 
 def untyped(x: Any) -> Any:
-    """`x`, on every device if its type says how it is sharded, so that it may be reshaped freely."""
+    """Replicates `x` if its type has sharded axes, since JAX restricts reshaping such an array."""
     is_typed = isinstance(x, jax.Array) and mesh_of(x)
     return replicated(x) if is_typed and any(jax.typeof(x).sharding.spec) else x

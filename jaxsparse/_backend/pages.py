@@ -1,4 +1,4 @@
-"""Moving new state onto huge pages, where a scattered row costs a shorter page walk."""
+"""Moves large arrays onto huge pages, where reading scattered rows causes fewer TLB misses."""
 
 import ctypes
 import functools
@@ -8,20 +8,27 @@ from collections.abc import Callable
 import jax
 
 _HUGE_PAGE = 2 << 20
-_SMALLEST = 4 * _HUGE_PAGE  # The processor remembers where the pages of less than this are.
+_SMALLEST = 4 * _HUGE_PAGE  # Smaller arrays fit in the TLB, so huge pages gain nothing.
 _MADV_COLLAPSE = 25
 _SETTING = pathlib.Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """Changes no content. Linux 6.1 and later do it if they have such pages to spare."""
+    """Asks the system to back a range of memory with huge pages, without changing its content.
+
+    Linux 6.1 and later comply if they have huge pages to spare. Other systems ignore the request.
+
+    Args:
+        address: The start of the range.
+        size: The length of the range, in bytes.
+    """
     if size >= _SMALLEST and (advise := _madvise()):
         skipped = -address % _HUGE_PAGE
         advise(address + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, _MADV_COLLAPSE)
 
 
 def on_huge_pages(x: jax.Array) -> jax.Array:
-    """`x` itself. One that is being traced, or is not in the CPU's memory, is left as it is."""
+    """Moves `x` onto huge pages, unless it is traced or not in the CPU's memory, and returns it."""
     if not isinstance(x, jax.core.Tracer) and x.nbytes >= _SMALLEST:
         for shard in x.addressable_shards:
             if shard.device.platform == "cpu":
@@ -32,7 +39,7 @@ def on_huge_pages(x: jax.Array) -> jax.Array:
 
 @functools.cache
 def _madvise() -> Callable[[int, int, int], int] | None:
-    """None unless the system leaves the choice to programs, which is Linux's `madvise` setting."""
+    """Returns libc's `madvise` if Linux is set to give huge pages only on request, or else None."""
     try:
         if "[madvise]" not in _SETTING.read_text():
             return None

@@ -1,4 +1,4 @@
-"""Half precision: widening for arithmetic, and rounding back, to nearest or stochastically."""
+"""Widens half precision for arithmetic, and rounds back to it, to nearest or stochastically."""
 
 import math
 
@@ -11,23 +11,34 @@ _U32 = np.uint32
 
 
 def is_half(dtype: DTypeLike | None) -> bool:
+    """Says whether `dtype` is bfloat16 or float16."""
     return dtype in (jnp.bfloat16, jnp.float16)
 
 
 def widen(dtype: DTypeLike) -> jnp.dtype:
-    """The type in which values of `dtype` are summed and their state is kept."""
+    """Returns the compute dtype, in which values of `dtype` are summed and their state is kept."""
     return jnp.dtype(jnp.float32 if is_half(dtype) else dtype)
 
 
 def widened(x: Array) -> Array:
+    """Casts a half-precision array to float32, and returns anything else unchanged."""
     return jnp.asarray(x, jnp.float32) if is_half(getattr(x, "dtype", None)) else x
 
 
 def round_to(dtype: DTypeLike, x: Array, seed: Array | None, rows: Array | None = None) -> Array:
-    """Casts `x`. With a seed of two uint32, a half type is rounded up or down so as to be unbiased.
+    """Casts `x`, rounding stochastically if there is a seed and the target is a half type.
 
-    The random bits depend on the seed, the column and the row's number in the table, which `rows`
-    gives if `x` is not the whole table. So every back end and every replica rounds alike.
+    The random bits depend only on the seed, the column and the row's number in the table, so every
+    back end and every replica rounds alike.
+
+    Args:
+        dtype: The target dtype.
+        x: The values.
+        seed: Two uint32, or None to round to nearest.
+        rows: The number of each row of `x` in its table, if `x` is not the whole table.
+
+    Returns:
+        The rounded values. With a seed, their expectation is `x`.
     """
     if seed is None or not is_half(dtype) or x.size == 0:
         return x.astype(dtype)
@@ -47,7 +58,7 @@ def _noise(seed: Array, shape: tuple[int, ...], rows: Array | None) -> Array:
 
 
 def scramble(x: Array) -> Array:
-    """MurmurHash3's finalizer. Saved id maps depend on it."""
+    """Mixes the bits of `x` with MurmurHash3's finalizer. Saved id maps depend on this function."""
     x = (x ^ x >> 16) * _U32(0x85EBCA6B)
     x = (x ^ x >> 13) * _U32(0xC2B2AE35)
     return x ^ x >> 16

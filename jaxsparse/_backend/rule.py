@@ -1,4 +1,4 @@
-"""An optimizer's arithmetic, described so that it can run on a dense array or on touched rows."""
+"""Describes an optimizer's arithmetic so that it can run on a dense array or on touched rows."""
 
 import dataclasses
 import itertools
@@ -15,15 +15,15 @@ from .precision import widen
 
 
 class Slot(NamedTuple):
-    """One array of a rule's state, for each parameter.
+    """Declares one state array that a rule keeps for each parameter.
 
     Attributes:
-        name: Its field in the optimizer's state.
-        per: "entry" for the parameter's shape. "row" for that shape without its last axis, or the
-            whole of it for a vector; the rule then sees it with a last axis of length one.
-        init: What a fresh row holds.
-        dtype: By default the parameter's, but at least float32.
-        width: If not 0, each row has a record of this many numbers, along a last axis of its own.
+        name: The array's field in the optimizer's state.
+        per: With "entry", the array has the parameter's shape. With "row", it lacks the last axis,
+            and the rule sees it with a last axis of length one. Each entry of a vector is a row.
+        init: The value that a new row holds.
+        dtype: The array's dtype. The default is the parameter's, but at least float32.
+        width: If not 0, each row has a record of this many numbers, along an extra last axis.
     """
 
     name: str
@@ -33,28 +33,29 @@ class Slot(NamedTuple):
     width: int = 0
 
     def shape_for(self, param: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of this state array for a parameter of shape `param`."""
         rows = param[:-1] if self.per == "row" and len(param) > 1 else param
         return (*rows, self.width) if self.width else rows
 
     def row_shape(self, grad_row: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of what goes with one sparse row of the gradient."""
+        """Returns the shape of the state that belongs to one sparse row of the gradient."""
         rows = grad_row[:-1] if self.per == "row" else grad_row
         return (*rows, self.width) if self.width else rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
-    """An optimizer's arithmetic, and what it needs.
+    """Declares an optimizer's arithmetic, with the state and hyperparameters that it needs.
 
     Attributes:
-        update: `update(grad, *state, **hyper)` gives `(direction, *state)`, as if all were dense.
-            It may work entry by entry and reduce along the last axis, but must not mix rows.
-        slots: Its state, in that order.
+        update: `update(grad, *state, **hyper)` returns `(direction, *state)`, as if all were dense.
+            The function may work entry by entry and reduce along the last axis, but not mix rows.
+        slots: The state arrays, in the order in which `update` takes them.
         hyper: How many numbers each hyperparameter has, or None for a matrix, in the kernel's order.
         kernel: The `kName` of the C++ struct that computes the same. The library is checked against
-            this declaration when it is loaded. Without one the rule runs in XLA.
+            this declaration when it is loaded. A rule without a kernel runs in XLA.
         reads_param: Whether `update` also takes `param=`.
-        reads_grad: Whether it needs the gradient's values, or only which rows are touched.
+        reads_grad: Whether `update` needs the gradient's values, or only which rows are touched.
     """
 
     update: Callable[..., tuple[Array, ...]]
@@ -80,9 +81,10 @@ IDENTITY = Rule(lambda grad: (grad,), kernel="identity")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A rule, its hyperparameters, and the arithmetic around it that saves a pass by being fused.
+    """Holds a rule, its hyperparameters, and the arithmetic that runs in the same pass as the rule.
 
-    update = scale * (rule(±grad + l2 * param) + decay * param), leaving out what is `None`.
+    The update is `scale * (rule(±grad + l2 * param) + decay * param)`. The sign is minus if `negate`
+    is set, and a term whose factor is `None` is left out.
     """
 
     rule: Rule = dataclasses.field(default=IDENTITY, metadata={"static": True})
@@ -95,11 +97,12 @@ class Step:
     constants: tuple[float | None, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def noting_constants(self) -> "Step":
+        """Records the hyperparameters that are Python numbers, so that they stay known under jit."""
         known = (x if isinstance(x, int | float) else None for x in jax.tree.leaves(self.hyper))
         return dataclasses.replace(self, constants=tuple(known))
 
     def with_constants(self) -> "Step":
-        """With the constants that were noted back in `hyper`."""
+        """Puts the numbers that `noting_constants` recorded back into `hyper`."""
         leaves, structure = jax.tree.flatten(self.hyper)
         pairs = itertools.zip_longest(leaves, self.constants)
         hyper = jax.tree.unflatten(structure, [x if known is None else known for x, known in pairs])
@@ -111,7 +114,7 @@ class Step:
 
     @property
     def changes_nothing(self) -> bool:
-        """Whether the update is the gradient itself."""
+        """Says whether the update is the gradient itself."""
         return (
             self.rule is IDENTITY and self.scale is None and not (self.reads_param or self.negate)
         )
@@ -119,7 +122,7 @@ class Step:
     def __call__(
         self, grad: Array, param: Array | None, state: Sequence[Array]
     ) -> tuple[Array, tuple[Array, ...]]:
-        """The update and the new state for dense operands. State keeps its dtypes."""
+        """Returns the update and the new state for dense operands. The state keeps its dtypes."""
         dtype = arithmetic_dtype(grad, param, *state)
         real = jnp.finfo(dtype).dtype
         step = jax.tree.map(lambda x: jnp.asarray(x, real), self)
@@ -148,7 +151,7 @@ class Step:
 
 
 def arithmetic_dtype(grad: Array, *others: Array | None) -> jnp.dtype:
-    """The widest float type among the operands, and at least float32."""
+    """Returns the compute dtype: the widest float type of the operands, and at least float32."""
     dtypes = [jnp.result_type(x) for x in (grad, *others) if x is not None]
     return jnp.result_type(
         jnp.float32, *(widen(d) for d in dtypes if jnp.issubdtype(d, jnp.inexact))

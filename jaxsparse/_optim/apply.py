@@ -1,7 +1,8 @@
-"""Adding updates to parameters, in a pass of its own or in the optimizer's."""
+"""Adds updates to parameters, either in a separate pass or fused with the optimizer's step."""
 
-import dataclasses
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,8 @@ from .._backend import Job
 from .._compat import is_traced
 from .._rows import SparseRows
 from .._rows.bcoo import stored, with_data
-from .._types import Params, State, TreeDef, Updates
-from .core.trees import Gradients, shape_of
+from .._types import Params, State, Updates
+from .core.trees import Gradients, is_leaf, shape_of
 
 
 def apply_updates(params: Params, updates: Updates, *, key: Array | None = None) -> Params:
@@ -29,11 +30,14 @@ def apply_updates(params: Params, updates: Updates, *, key: Array | None = None)
         key: A random key, new at every step. With one, float16 and bfloat16 leaves are rounded
             stochastically, so that updates too small to show in one step still add up.
 
+    Returns:
+        The new parameters.
+
     >>> updates = [jaxsparse.SparseRows([1], [2.0], (2,)), None]
     >>> [p.tolist() for p in jaxsparse.apply_updates([jnp.ones(2), jnp.ones(1)], updates)]
     [[1.0, 3.0], [1.0]]
     """
-    return _apply(params, updates, key, fuse=False)[0]
+    return _apply(params, updates, _seed_source(key))
 
 
 def apply_gradients(
@@ -45,10 +49,11 @@ def apply_gradients(
     key: Array | None = None,
     **extra_args: object,
 ) -> tuple[Params, State]:
-    """`tx.update` and `apply_updates` in one call, which returns the new `(params, state)`.
+    """Runs `tx.update` and `apply_updates` in one call.
 
-    The numbers are the same. But under jit, where the updates come straight from jaxsparse's rules,
-    also inside optax's chains and wrappers, all tables are stepped in one pass that stores no update.
+    The numbers are those of the two calls. Under jit, the step is also fused: each of jaxsparse's
+    optimizers steps all its tables in one pass, and never materializes their updates. That holds
+    inside optax's chains and wrappers too, unless a later transformation reads or changes the updates.
 
     Args:
         tx: Any transformation that takes these gradients.
@@ -56,7 +61,10 @@ def apply_gradients(
         state: The state of `tx`.
         params: The parameters.
         key: As in `apply_updates`.
-        **extra_args: For `tx.update`.
+        **extra_args: Passed on to `tx.update`.
+
+    Returns:
+        The new `(params, state)`.
 
     >>> tx, table = jaxsparse.sgd(0.5), jnp.zeros(2)
     >>> grad = jaxsparse.SparseRows([1], [4.0], (2,))
@@ -69,35 +77,36 @@ def apply_gradients(
             "The order is apply_gradients(tx, grads, state, params)."
         )
 
-    def step(fuse: bool) -> tuple[tuple[Params, State], list[Array]]:
-        updates, new_state = tx.update(grads, state, params, **extra_args)
-        new_params, replaced = _apply(params, updates, key, fuse)
-        by_id = {id(old): new for old, new in replaced}
-        new_state = jax.tree.map(lambda leaf: by_id.get(id(leaf), leaf), new_state)
-        return (new_params, new_state), [old for old, _ in replaced]
+    def step(fuse: bool) -> tuple[Params, State]:
+        seeds = _seed_source(key)
+        leaves = jax.tree.leaves(params, is_leaf=is_leaf)
+        request = _backend.request_fusing(map(stored, leaves), _seeds_of(leaves, seeds))
+        with request if fuse else contextlib.nullcontext():
+            updates, new_state = tx.update(grads, state, params, **extra_args)
+        return _apply(params, updates, seeds), new_state
 
-    # optax's wrappers are closures, so only a trace shows what becomes of a rule's update. Each job
-    # whose update reaches the parameters unchanged is run again, this time writing them, and its
-    # first run is dropped as dead code. If anything else needs that first run, such as a logged
-    # norm of the updates, both would write the state and XLA would copy it. Then nothing is fused.
-    if is_traced(grads, state, params):
-        program, shapes = jax.make_jaxpr(lambda: step(fuse=True), return_shape=True)()
-        structure: TreeDef = jax.tree.structure(shapes[0])
-        outputs, kept = _jaxprs.opened(program).outvars, structure.num_leaves
-        live = _jaxprs.ancestors(program, outputs[:kept], effects=True)
-        if {id(var) for eqn in live for var in eqn.outvars}.isdisjoint(map(id, outputs[kept:])):
-            return jax.tree.unflatten(structure, _jaxprs.run_live(program, kept))
-    return step(fuse=False)[0]
+    if not is_traced(grads, state, params):
+        return step(fuse=False)
+    # Removing dead code is what settles each step's choice between one pass and two.
+    return _jaxprs.without_dead_code(lambda: step(fuse=True))
 
 
 def add_updates(
     params: Sequence[Array | BCOO],
     updates: Sequence[Array | SparseRows | None],
-    seeds: Array | None = None,
-    fuse: bool = False,
-) -> tuple[list[Array | BCOO], list[tuple[Array, Array | None]]]:
-    """The new leaves, and each result of a job that was run again, with what takes its place."""
-    leaves, jobs, first_runs = list(params), {}, {}
+    seeds: Sequence[Array | None] | None = None,
+) -> list[Array | BCOO]:
+    """Adds updates to a list of parameters, with one back-end call for all the sparse updates.
+
+    Args:
+        params: The parameters' leaves.
+        updates: An update for each leaf, or None to leave the leaf alone.
+        seeds: For each leaf, the seed of its stochastic rounding, or None to round to nearest.
+
+    Returns:
+        The new leaves.
+    """
+    leaves, jobs = list(params), {}
 
     def put(i: int, value: Array) -> None:
         old = leaves[i]
@@ -111,38 +120,47 @@ def add_updates(
         if not isinstance(update, SparseRows):
             total = _backend.widened(param) + _backend.widened(update)
             put(i, _backend.round_to(param.dtype, total, seed))
-            continue
-        job, origin = Job(update._cheapest_entries()), update._origin
-        if fuse and origin and (origin[0].param is None or origin[0].param is given):
-            job, first_runs[i], _ = origin
-        elif seed is None and (offered := update._already_added_to(given)) is not None:
-            put(i, offered)
-            continue
-        jobs[i] = dataclasses.replace(job, param=param, output="add", seed=seed)
-
-    replaced: list[tuple[Array, Array | None]] = []
+        elif (fused := update._already_added_to(given, seed)) is not None:
+            put(i, fused)
+        else:
+            jobs[i] = Job(update._cheapest_entries(), param=param, output="add", seed=seed)
     for i, result in zip(jobs, _backend.step(list(jobs.values())), strict=True):
         put(i, result.param)
-        if first := first_runs.get(i):
-            replaced += [(first.update.values, None), *zip(first.state, result.state, strict=True)]
-    return leaves, replaced
+    return leaves
 
 
-def _apply(
-    params: Params, updates: Updates, key: Array | None, fuse: bool
-) -> tuple[Params, list[tuple[Array, Array | None]]]:
-    # As in optax, a parameter that is None stays so, whatever its update.
+# Takes the number of leaves and the index of one, and returns that leaf's rounding seed, if any.
+_SeedSource = Callable[[int, int], Array | None]
+
+
+def _seed_source(key: Array | None) -> _SeedSource:
+    """Returns a source that gives the same object for the same leaf, as `FusedResult` requires."""
+    if key is None:
+        return lambda count, index: None
+    draw = functools.cache(lambda count: jax.random.bits(key, (count, 2), jnp.uint32))
+    return functools.cache(lambda count, index: draw(count)[index])
+
+
+def _seeds_of(leaves: Sequence[Params], source: _SeedSource) -> list[Array | None]:
+    """Returns a seed for each half-precision leaf, and None for the leaves that need no rounding."""
+    dtypes = [getattr(stored(leaf), "dtype", None) for leaf in leaves]
+    return [
+        source(len(leaves), i) if dtype is not None and _backend.is_half(dtype) else None
+        for i, dtype in enumerate(dtypes)
+    ]
+
+
+def _apply(params: Params, updates: Updates, seeds: _SeedSource) -> Params:
     changes = Gradients(_without_absent(params, updates))
     leaves = changes.align(params, "parameter")
     for i, update in enumerate(changes.leaves):
         if update is not None and shape_of(update) != ():
             changes.check_shape(i, shape_of(leaves[i]), "parameter")
-    seeds = None if key is None else jax.random.bits(key, (len(leaves), 2), jnp.uint32)
-    leaves, replaced = add_updates(leaves, changes.leaves, seeds, fuse)
-    return changes.unflatten(leaves), replaced
+    return changes.unflatten(add_updates(leaves, changes.leaves, _seeds_of(leaves, seeds)))
 
 
 def _without_absent(params: Params, updates: Updates) -> Updates:
+    """Drops the updates of parameters that are None, which stay None, as they do in optax."""
     if all(p is not None for p in jax.tree.leaves(params, is_leaf=lambda p: p is None)):
         return updates
     try:

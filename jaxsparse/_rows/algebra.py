@@ -1,4 +1,4 @@
-"""What the operators of SparseRows compute."""
+"""Implements the operators of SparseRows."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def values_at(operand: Any, like: SparseRows) -> Any:
-    """The entries of a scalar, a dense array or a sparse one in the slots of `like`."""
+    """Returns the values of a scalar, a dense array or a sparse one at the rows that `like` lists."""
     if isinstance(operand, type(like)):
         _check_same_shape(like, operand)
         return _find(operand, like._entries().ids, like._sparse_ndim)[0]
@@ -41,6 +41,7 @@ def values_at(operand: Any, like: SparseRows) -> Any:
 
 
 def add(x: SparseRows, y: SparseRows) -> SparseRows:
+    """Returns `x + y`, which lists the rows that either operand lists."""
     _check_same_shape(x, y)
     sparse_ndim = max(x._sparse_ndim, y._sparse_ndim)
     parts = [x._cheapest_entries(sparse_ndim), y._cheapest_entries(sparse_ndim)]
@@ -48,17 +49,18 @@ def add(x: SparseRows, y: SparseRows) -> SparseRows:
 
 
 def multiply(x: SparseRows, y: SparseRows) -> SparseRows:
-    """Touches the rows that both do."""
+    """Returns `x * y`, which lists the rows that both operands list."""
     _check_same_shape(x, y)
     if x._sparse_ndim < y._sparse_ndim:
         x, y = y, x
-    own = x._entries()
-    values, found = _find(y, own.ids, x._sparse_ndim)
-    product = Entries(jnp.where(found, own.ids, -1), own.values * values, own.table_rows, False)
+    left = x._entries()
+    values, found = _find(y, left.ids, x._sparse_ndim)
+    product = Entries(jnp.where(found, left.ids, -1), left.values * values, left.table_rows, False)
     return x._from_entries(product, x.shape)
 
 
 def add_to_dense(dense: ArrayLike, x: SparseRows) -> Array:
+    """Returns `dense + x` in the dense operand's dtype. `optax.apply_updates` arrives here."""
     if jnp.ndim(dense) == 0:
         refuse_dense_result("+", dense)
     dense = jnp.asarray(dense)
@@ -69,11 +71,12 @@ def add_to_dense(dense: ArrayLike, x: SparseRows) -> Array:
         )
     if not jnp.issubdtype(dense.dtype, jnp.inexact):
         raise TypeError(f"dense + x keeps the dense dtype, here {dense.dtype}. Cast it to a float.")
-    offered = x._already_added_to(dense)
-    return _backend.add_rows(dense, x._cheapest_entries()) if offered is None else offered
+    fused = x._already_added_to(dense)
+    return _backend.add_rows(dense, x._cheapest_entries()) if fused is None else fused
 
 
 def matmul(x: SparseRows, dense: ArrayLike) -> Array:
+    """Returns `x @ dense`, which is dense."""
     if isinstance(dense, type(x)):
         raise TypeError("x @ y needs a dense y. Write x @ y.to_dense().")
     dense = jnp.asarray(dense)
@@ -93,6 +96,7 @@ def matmul(x: SparseRows, dense: ArrayLike) -> Array:
 
 
 def refuse_dense_result(sign: str, operand: Any) -> NoReturn:
+    """Raises the error for adding a scalar or a dense array to a SparseRows, or subtracting one."""
     if jnp.ndim(operand) == 0:
         raise TypeError(
             "Adding a scalar to SparseRows would fill its absent rows. Write "
@@ -108,16 +112,19 @@ def refuse_dense_result(sign: str, operand: Any) -> NoReturn:
 
 
 def _find(x: SparseRows, rows: Array, sparse_ndim: int) -> tuple[Array, Array]:
-    """The values of `x` at `rows`, which count `sparse_ndim` dimensions, and which it lists."""
+    """Returns the values of `x` at `rows`, and whether `x` lists each of those rows.
+
+    The rows are numbered over the first `sparse_ndim` dimensions.
+    """
     if sparse_ndim != x._sparse_ndim:
         x = x._from_entries(x._cheapest_entries(sparse_ndim), x.shape)
     entries = x._entries()
-    if entries.slots == 0:
+    if entries.capacity == 0:
         zeros = jnp.zeros((len(rows), *entries.values.shape[1:]), x.dtype)
         return zeros, jnp.zeros(len(rows), bool)
     places = jnp.searchsorted(entries.ids, rows)
     found = entries.ids.at[places].get(mode="clip") == rows
-    places = jnp.where(found, places, entries.slots)
+    places = jnp.where(found, places, entries.capacity)
     return entries.values.at[places].get(mode="fill", fill_value=0), found
 
 

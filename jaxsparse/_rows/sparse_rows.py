@@ -1,4 +1,4 @@
-"""The SparseRows class."""
+"""Defines SparseRows, the type of every sparse gradient and update."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from .. import _backend
-from .._backend import Entries, Job, Offer, Result
+from .._backend import Entries, FusedResult
 from .._compat import is_traced
 from . import algebra, bcoo, guard
 from .indices import as_integers, count_rows, ravel, unravel
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class _Advising(type):
-    # JAX prints a node's class when two trees differ, which is our only way into that message.
+    # JAX prints a node's class when two trees differ. That is the only way to add advice to the error.
     def __repr__(cls) -> str:
         return (
             "SparseRows (wrap a stock optax transformation in jaxsparse.lift; "
@@ -36,11 +36,11 @@ class _Advising(type):
 
 @jax.tree_util.register_pytree_with_keys_class
 class SparseRows(metaclass=_Advising):
-    """A mostly zero array of `shape`, stored as the rows that are not.
+    """Represents a mostly zero array of `shape` by a list of its other rows.
 
-    Repeated indices are summed, so each row is listed once; the slots that this frees are padding
-    and hold zeros. A listed row counts as touched even if its values are zero. It is a pytree, but
-    its indices refuse arithmetic, so code that takes them for gradients raises.
+    Repeated indices are summed, so each row is listed once. The entries that this frees are padding
+    and hold zeros. A listed row counts as touched even if its values are zero. A SparseRows is a
+    pytree, but its indices refuse arithmetic, so code that mistakes them for gradients raises.
 
     `-x`, `c * x`, `x / c`, `x + y`, `x - y`, `x * y` and `x * dense` are sparse. `dense + x`, `dense - x`
     and `x @ dense` are dense, and a sum has the dense operand's dtype. `x + c`, `x + dense` and `x / y`
@@ -61,8 +61,8 @@ class SparseRows(metaclass=_Advising):
     __slots__ = (
         "_coalesced",
         "_finished_by",
+        "_fused",
         "_leaves",
-        "_origin",
         "_shape",
         "_slots",
         "_sparse_ndim",
@@ -70,16 +70,16 @@ class SparseRows(metaclass=_Advising):
     )
     __array_ufunc__ = None  # Makes NumPy defer to the reflected operators.
 
-    # `_leaves` is what the pytree holds. The next three are shortcuts that do not survive flattening,
-    # so nothing that leaves a trace is deferred. `_uncoalesced` is the same array as it was given:
-    # maybe unsummed or factored, and with anything in its padding. A step that reads it sums as it
-    # goes, and under jit the passes that made `_coalesced` are then dead code. `_origin` is the job
-    # whose update this is, for `_optim/apply.py`. Outside a trace those two would only hold memory.
+    # The pytree holds only `_leaves`. The four attributes after it are lost in flattening, so no
+    # deferred work ever leaves a trace.
     _leaves: tuple[Any, Any]
-    _coalesced: Entries | None
+    _coalesced: Entries | None  # The leaves as summed entries, with the indices unsealed.
+    # The same array as it was given: perhaps unsummed or factored, and with anything in its padding.
+    # A step that reads this form sums as it goes, so under jit the passes that made `_coalesced` are
+    # dead code. Outside a trace the form would only hold memory, so it is not kept.
     _uncoalesced: Entries | None
-    _origin: tuple[Job, Result, Offer | None] | None
-    _finished_by: str | None  # See _optim/finality.py. It does not survive flattening either.
+    _fused: FusedResult | None  # The table with this update added. See `_backend/fusing.py`.
+    _finished_by: str | None  # See `_optim/core/must_be_last.py`.
     _shape: tuple[int, ...]
     _sparse_ndim: int
     _slots: int
@@ -103,8 +103,8 @@ class SparseRows(metaclass=_Advising):
         self._leaves = (guard.seal(summed.ids, summed.table_rows), summed.values)
         self._coalesced = summed
         self._uncoalesced = given if is_traced(summed.values) else None
-        self._origin = self._finished_by = None
-        self._shape, self._slots = shape, summed.slots
+        self._fused = self._finished_by = None
+        self._shape, self._slots = shape, summed.capacity
         self._sparse_ndim = len(shape) - given.values.ndim + 1
 
     @classmethod
@@ -115,24 +115,22 @@ class SparseRows(metaclass=_Advising):
 
     @classmethod
     def _from_step(
-        cls, job: Job, result: Result, offer: Offer | None, shape: tuple[int, ...]
+        cls, update: Entries, fused: FusedResult | None, shape: tuple[int, ...]
     ) -> SparseRows:
-        new = cls._from_entries(result.update, shape)
-        if new._uncoalesced and not job.grad.is_empty:
-            new._origin = job, result, offer
+        new = cls._from_entries(update, shape)
+        new._fused = fused
         return new
 
-    def _already_added_to(self, param: Array) -> Array | None:
-        """`param + self`, if the step that made this update has offered it. See _backend/fusing.py."""
-        offer = self._origin[2] if self._origin else None
-        return offer.new if offer and offer.fits(param) else None
+    def _already_added_to(self, param: Array, seed: Array | None = None) -> Array | None:
+        """Returns `param + self` if the step that made this update has prepared that sum."""
+        return self._fused.new if self._fused and self._fused.stands_for(param, seed) else None
 
     def _with_values(self, values: Array) -> SparseRows:
         summed = self._entries()
         return self._from_entries(Entries(summed.ids, values, summed.table_rows, True), self._shape)
 
     def _entries(self) -> Entries:
-        """Summed entries whose padding holds zeros."""
+        """Returns summed entries whose padding holds zeros."""
         if self._coalesced is not None:
             return self._coalesced
         # Code that skips the indices may have mapped the values, and their padding with them.
@@ -140,7 +138,7 @@ class SparseRows(metaclass=_Advising):
         return Entries(entries.ids, entries.cleared(), entries.table_rows, summed=True)
 
     def _unsealed(self) -> Entries:
-        """Summed entries, from the leaves."""
+        """Returns summed entries that are rebuilt from the pytree's leaves, after checking those."""
         sealed, values = self._leaves
         if not guard.is_sealed(sealed):
             raise TypeError(f"The indices of this SparseRows were overwritten. {guard.ADVICE}.")
@@ -157,19 +155,19 @@ class SparseRows(metaclass=_Advising):
         return summed_again(entries) if len(sealed) == self._slots else _backend.coalesce(entries)
 
     def _cheapest_entries(self, sparse_ndim: int | None = None) -> Entries:
-        """Entries that may be unsummed and factored, with that many sparse dimensions."""
+        """Returns entries that may be unsummed and factored, with `sparse_ndim` sparse dimensions."""
         entries = self._uncoalesced or self._coalesced or self._unsealed()
         return entries if sparse_ndim is None else regroup(entries, self._shape, sparse_ndim)
 
     @property
     def indices(self) -> Array:
-        """int32, `[slots]`, or `[slots, k]` if k > 1. Padding reads as the row count."""
+        """Returns int32 indices: `[n]`, or `[n, k]` if k > 1. Padding reads as the row count."""
         rows = self._entries().ids
         return rows if self._sparse_ndim == 1 else unravel(rows, self._shape[: self._sparse_ndim])
 
     @property
     def values(self) -> Array:
-        """`[slots, *shape[k:]]`, with zeros for padding."""
+        """Returns the listed rows, `[n, *shape[k:]]`, with zeros for padding."""
         return self._entries().values
 
     @property
@@ -185,11 +183,11 @@ class SparseRows(metaclass=_Advising):
         return len(self._shape)
 
     def to_dense(self) -> Array:
-        """The dense equivalent, which costs as much memory as the table."""
+        """Returns the dense equivalent, which costs as much memory as the table."""
         return _backend.write_rows(jnp.zeros(self._shape, self.dtype), self._entries())
 
     def astype(self, dtype: DTypeLike) -> SparseRows:
-        """The same rows, with their values cast to a float type."""
+        """Returns the same rows, with their values cast to a float type."""
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"SparseRows holds floats, not {jnp.dtype(dtype)}. Cast x.values.")
         return self._with_values(self.values.astype(dtype))
@@ -216,12 +214,12 @@ class SparseRows(metaclass=_Advising):
         )
 
     def to_bcoo(self) -> BCOO:
-        """The same array as a `jax.experimental.sparse.BCOO`, padded out of bounds."""
+        """Returns the same array as a `jax.experimental.sparse.BCOO`, padded out of bounds."""
         return bcoo.from_entries(self._entries(), self._shape)
 
     @classmethod
     def from_bcoo(cls, matrix: BCOO) -> SparseRows:
-        """The same array as `matrix`, whose batch dimensions become sparse ones."""
+        """Returns the same array as `matrix`, whose batch dimensions become sparse ones."""
         return cls(*bcoo.indices_and_values(matrix), matrix.shape)
 
     def __neg__(self) -> SparseRows:
@@ -288,12 +286,12 @@ class SparseRows(metaclass=_Advising):
         new = object.__new__(cls)
         new._shape, new._sparse_ndim, new._slots = static
         new._leaves, new._coalesced, new._uncoalesced = tuple(leaves), None, None
-        new._origin = new._finished_by = None
+        new._fused = new._finished_by = None
         return new
 
 
 def is_sparse(x: Any) -> TypeGuard[SparseRows]:
-    """Whether `x` is a `SparseRows`. Pass it as `is_leaf` to keep `jax.tree.map` out of one.
+    """Says whether `x` is a `SparseRows`. Pass this as `is_leaf` to keep `jax.tree.map` out of one.
 
     >>> jaxsparse.is_sparse(jnp.zeros(3))
     False
@@ -302,7 +300,7 @@ def is_sparse(x: Any) -> TypeGuard[SparseRows]:
 
 
 def sparse_mask(dense: ArrayLike, like: SparseRows) -> SparseRows:
-    """The entries of `dense` at the indices of `like`.
+    """Returns the entries of `dense` at the indices of `like`.
 
     >>> like = jaxsparse.SparseRows([2], [0.0], (3,))
     >>> jaxsparse.sparse_mask(jnp.array([5.0, 6.0, 7.0]), like).to_dense().tolist()
@@ -318,7 +316,7 @@ def _restore(entries: Entries, shape: tuple[int, ...]) -> SparseRows:
 
 
 def _check_shapes(indices: tuple[int, ...], values: tuple[int, ...], shape: tuple[int, ...]) -> int:
-    """The number of sparse dimensions."""
+    """Checks that indices and values fit a table, and returns the number of sparse dimensions."""
     if not shape or min(shape) < 0:
         raise ValueError(f"shape is {shape}, but must be that of a table, such as (1000, 64).")
     sparse_ndim = indices[1] if len(indices) == 2 else 1

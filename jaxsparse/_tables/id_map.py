@@ -95,7 +95,7 @@ class IdMap:
         keys = _checked(keys)
         with _backend.use_mesh_of(self, keys):
             table = _table(self._whole_arrays(), "", self._capacity)
-            return _like_ids(_backend.find(Find(table, _flat(keys, 2))), keys)
+            return _like_ids(_backend.run(Find(table, _flat(keys, 2))), keys)
 
     def assign(self, keys: ArrayLike, where: ArrayLike | None = None) -> tuple[Array, Array, IdMap]:
         """Looks ids up, and gives rows to new ids. Under jit with donation, the map changes in place.
@@ -118,10 +118,10 @@ class IdMap:
             clock = arrays["clock"] = jnp.maximum(arrays["clock"] + 1, 1)
             table = _table(arrays, "", self._capacity)
             if self._min_count > 1:
-                held = _backend.find(Find(table, flat)) >= 0
+                held = _backend.run(Find(table, flat)) >= 0
                 places, often = self._count(arrays, flat, wanted & ~held)
                 wanted = wanted & (held | often)
-            rows, fresh, evicted, table = _backend.insert(Insert(table, flat, wanted, clock))
+            rows, fresh, evicted, table = _backend.run(Insert(table, flat, wanted, clock))
             if self._min_count > 1:  # Clear admitted ids' counts, so that evicted ids start at 0.
                 arrays["counts"] = _cleared(arrays["counts"], jnp.where(fresh >= 0, places, -1))
             arrays["keys"], arrays["stamps"] = table.keys, table.stamps
@@ -139,7 +139,7 @@ class IdMap:
             `min_count`.
         """
         table = _table(arrays, "waiting_", len(arrays["counts"]))
-        places, fresh, _, table = _backend.insert(Insert(table, keys, wanted, arrays["clock"]))
+        places, fresh, _, table = _backend.run(Insert(table, keys, wanted, arrays["clock"]))
         counts = _cleared(arrays["counts"], fresh)
         # Counting stops at min_count, or the count of an id that never finds a row would overflow.
         short = counts.at[places].get(mode="clip", wrap_negative_indices=False) < self._min_count

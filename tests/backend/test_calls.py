@@ -65,12 +65,21 @@ def test_a_step_on_all_tables_is_one_call_or_two(native, name):
     assert calls == [["adam"] * count, ["identity"] * count]
 
 
-def test_two_rules_share_the_call_and_clipping_adds_one(native):
+def test_each_rule_takes_one_call_and_clipping_adds_one(native):
     rules = optax.partition({"a": ADAM, "b": jaxsparse.rowwise_adagrad(0.1)}, ["a", "b"])
     tx = jaxsparse.chain(jaxsparse.clip_by_global_norm(1.0), rules)
     step = compiled(one_call, tx, [TABLE, TABLE])
-    assert kernel_calls(step) == [["identity", "identity"], ["adam", "rowwise_adagrad"]]
+    assert sorted(kernel_calls(step)) == [["adam"], ["identity", "identity"], ["rowwise_adagrad"]]
     assert extra_bytes(step) < 0.01 * TABLE_BYTES
+
+
+def test_stochastic_rounding_is_fused_too(native):
+    def step(tx, params, state, ids):
+        grads = jaxsparse.grad(loss)(params, ids)
+        return jaxsparse.apply_gradients(tx, grads, state, params, key=jax.random.key(ids[0]))
+
+    tables = [jax.ShapeDtypeStruct((9, 4), dtype) for dtype in ("bfloat16", "float32")]
+    assert kernel_calls(compiled(step, ADAM, tables)) == [["adam", "adam"]]
 
 
 def test_apply_if_finite_keeps_its_rules_kernel(native):
@@ -160,7 +169,7 @@ def test_a_large_update_that_nothing_else_reads_is_never_stored(native):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_offering_the_new_parameters_changes_no_number_and_copies_nothing(name, request):
+def test_preparing_fused_results_changes_no_number_and_copies_nothing(name, request):
     tx, params = TRANSFORMATIONS[name], [jnp.asarray(normal(0, 9, 4)), jnp.ones((9, 4), "bfloat16")]
     expected = jax.jit(functools.partial(two_calls, tx))(params, tx.init(params), IDS)
     request.getfixturevalue("every_update_is_large")

@@ -74,7 +74,7 @@ def test_lookups_and_their_transposes(width, bags, pattern, dtype, weighted):
             _backend.sum_bags(Bags(table, *stacked)),
             _backend.sum_bags(Bags(table, ids, weights, offsets, count=count)),
             _backend.sum_bags(Bags(table, ids, weights, segment_ids=segments, count=count)),
-            _backend.dot_rows(RowDots(table, ids, grad, segments)),
+            _backend.run(RowDots(table, ids, grad, segments)),
             added.param,
             norms.update.values.sum(),
         )

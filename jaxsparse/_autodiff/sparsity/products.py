@@ -284,7 +284,7 @@ def _dots(view: _View, lookup: Lookup) -> Array | None:
     if rows is None or _backend.mesh_of(lookup.table):
         return None
     ids, other = view.ids(lookup).reshape(-1), rows.values.astype(view.dtype)
-    dots = _backend.dot_rows(RowDots(lookup.table, ids, other, rows.source.reshape(-1)))
+    dots = _backend.run(RowDots(lookup.table, ids, other, rows.source.reshape(-1)))
     dots = dots.reshape(view.shape)
     if rows.weights is not None:
         dots = view.masked(dots * rows.weights, 0)

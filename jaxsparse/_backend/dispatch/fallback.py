@@ -1,4 +1,4 @@
-"""Letting jax.vmap and jax.grad through code that has no rules for them."""
+"""Lets jax.vmap and jax.grad through code that has no rules for them."""
 
 from collections.abc import Callable
 
@@ -11,10 +11,16 @@ from ..._types import Tree
 def with_fallback_rules(
     fast: Callable[[Tree], Tree], portable: Callable[[Tree], Tree], *, fast_primal: bool = False
 ) -> Callable[[Tree], Tree]:
-    """`fast`, with the batching rule and the derivative of `portable`, which computes the same.
+    """Gives a function the batching rule and the derivative of another that computes the same.
 
-    A kernel call and a custom partitioning have neither. With `fast_primal`, a derivative still
-    takes the value itself from `fast`. That suits a lookup, which is differentiated in every step.
+    Args:
+        fast: A function that has neither rule, such as a kernel call or a custom partitioning.
+        portable: The same function in plain JAX.
+        fast_primal: Whether to take the value from `fast` even while differentiating. That suits a
+            lookup, which is differentiated in every step.
+
+    Returns:
+        A function that runs `fast`, and falls back on `portable` under `vmap` and `grad`.
     """
     batchable = jax.custom_batching.custom_vmap(lambda operands: fast(operands))
 
@@ -28,7 +34,7 @@ def with_fallback_rules(
 
     def derivative(primals: tuple[Tree], tangents: tuple[Tree]) -> tuple[Tree, Tree]:
         leaves, structure = jax.tree.flatten(primals[0])
-        # Leaving the zeros out keeps a lookup's fixed weights from asking for its rows.
+        # A zero tangent for a lookup's weights would make the derivative gather all the rows.
         moving = {
             i: x for i, x in enumerate(jax.tree.leaves(tangents)) if not isinstance(x, SymbolicZero)
         }

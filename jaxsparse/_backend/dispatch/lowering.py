@@ -1,6 +1,8 @@
-"""Choices that wait until a program is lowered, in which only a primitive has a say.
+"""Puts off the choice between two forms of a function until the program is lowered.
 
-None of these has transformations, so each goes inside `with_fallback_rules`.
+Only a primitive's lowering rule runs at that time, so each function here binds one primitive that
+holds both forms. The primitive has no batching rule or derivative, so every call of these functions
+must be wrapped by `with_fallback_rules`.
 """
 
 import functools
@@ -22,23 +24,24 @@ _either.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
 
 
 def unless_exported(fast: Function, portable: Function, operands: Tree) -> Tree:
-    """`fast(operands)`, or in an exported program `portable(operands)`.
+    """Returns `fast(operands)`, or `portable(operands)` in a program that `jax.export` lowers.
 
-    An exported program may run where the kernels are not loaded, so JAX refuses their calls.
+    An exported program may run where the kernels are not loaded, so JAX refuses to export them.
     """
     return _bind(fast, operands, other=_flat(portable, operands), only_for_export=True)
 
 
 def traced_late(function: Function, like: Function, operands: Tree) -> Tree:
-    """`function(operands)`, typed as `like(operands)` and traced only if it is lowered.
+    """Returns `function(operands)`, but traces `function` only if this call is lowered.
 
-    So one platform's users do not pay for tracing another's form.
+    Until then, `like(operands)` supplies the result's types. The users of one platform thus never pay
+    for tracing the form that is meant for another.
     """
     return _bind(like, operands, other=_flat(function, operands), only_for_export=False)
 
 
 def read_as(function: Function, like: Function, operands: Tree) -> Tree:
-    """`function(operands)`, in which code that reads the jaxpr finds the simpler `like`."""
+    """Returns `function(operands)`, but shows the simpler `like` to code that reads the jaxpr."""
     return _bind(like, operands, other=jax.make_jaxpr(function)(operands), only_for_export=False)
 
 

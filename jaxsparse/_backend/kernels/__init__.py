@@ -1,4 +1,4 @@
-"""Finding, loading and registering the C++ kernels."""
+"""Finds, loads and registers the C++ kernels."""
 
 import ctypes
 import functools
@@ -30,7 +30,7 @@ def cpu_backend() -> Literal["native", "xla"]:
 
 
 def cpu_choice() -> str:
-    """As `cpu_backend`, or "xla_gpu" if the GPUs' form is to run on the CPU, to check its numbers."""
+    """Returns what `cpu_backend` does, or "xla_gpu" if tests run the GPU's form on the CPU."""
     choice = os.environ.get(_CHOICE, "")
     if choice not in ("", "native", "xla", "xla_gpu"):
         raise ValueError(f"{_CHOICE} is {choice!r}. Set it to 'native' or 'xla', or unset it.")
@@ -48,6 +48,7 @@ def cpu_choice() -> str:
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    """Loads the kernels' shared library, or raises OSError if it is missing or out of date."""
     # An editable install keeps the built file in a second folder of this package.
     folders = list(map(pathlib.Path, __path__))
     if (pathlib.Path(__file__).parents[3] / "CMakeLists.txt").exists():
@@ -65,12 +66,13 @@ def library() -> ctypes.CDLL:
 
 @functools.cache
 def kernel_number(rule: Rule) -> int:
+    """Returns the position of a rule's kernel in the library, by which a call selects it."""
     return list(_signatures()).index(str(rule.kernel))
 
 
 @functools.cache
 def _signatures() -> dict[str, str]:
-    """The library's kernels, in its order."""
+    """Returns the signature of each of the library's kernels by name, in the library's order."""
     found: dict[str, str] = {}
     name, text = ctypes.c_char_p(), ctypes.c_char_p()
     describe = library().jaxsparse_kernel
@@ -82,7 +84,10 @@ def _signatures() -> dict[str, str]:
 
 @functools.cache
 def _check_rules(count: int) -> None:
-    """Cached by the number of rules, so that one which is declared later is checked too."""
+    """Checks the first `count` rules against their kernels.
+
+    The count is the cache's key, so that a rule which is declared later is checked too.
+    """
     if found := mismatches(RULES_WITH_KERNELS[:count], _signatures()):
         raise RuntimeError(
             f"The CPU kernels do not match their rules: {'; '.join(found)}. If the C++ has changed "
@@ -92,9 +97,9 @@ def _check_rules(count: int) -> None:
 
 @functools.cache
 def _register() -> str | None:
-    """Registers the handlers, or says why it cannot."""
+    """Registers the FFI handlers with XLA. Returns None, or the reason why that failed."""
     try:
-        # A handler that is refused before the back end has started would take JAX down with it.
+        # If XLA refuses a handler while the CPU back end is starting, all of JAX fails to start.
         jax.local_devices(backend="cpu")
         for name in HANDLERS:
             capsule = jax.ffi.pycapsule(getattr(library(), name))

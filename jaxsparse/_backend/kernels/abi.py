@@ -1,4 +1,4 @@
-"""The numbers and names that Python and the C++ in csrc/ agree on."""
+"""Defines the numbers and names on which Python and the C++ in csrc/ must agree."""
 
 import typing
 from collections.abc import Mapping, Sequence
@@ -9,19 +9,20 @@ from jax.typing import ArrayLike
 from ..job import Job, Output
 from ..rule import Rule, Slot, Step
 
-VERSION = 4  # As in library.cc.
+VERSION = 4  # Must equal the version in csrc/bindings/library.cc.
 STEP, SUM_BAGS, DOT_ROWS, OVERWRITE, FIND, INSERT = HANDLERS = tuple(
     f"jaxsparse_{name}" for name in ("step", "sum_bags", "dot_rows", "overwrite", "find", "insert")
 )
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
-# As in job.h.
+# These mirror csrc/base/job.h.
 OUTPUTS = typing.get_args(Output)
 MAX_STATES, MAX_SCALARS = 3, 16
 _SUMMED, _NEGATE, _L2, _DECAY, _STOCHASTIC = 1, 2, 4, 8, 16
 
 
 def flags_of(job: Job) -> int:
+    """Returns a job's options as the bit mask that the kernels read."""
     step = job.step
     return (
         job.grad.summed * _SUMMED
@@ -33,7 +34,7 @@ def flags_of(job: Job) -> int:
 
 
 def scalars_of(step: Step) -> list[ArrayLike]:
-    """The numbers of job.h's Scalars, in order."""
+    """Returns a step's numbers in the order of `Scalars` in csrc/base/job.h."""
     scalars = [
         1.0 if step.scale is None else step.scale,
         0.0 if step.decay is None else step.decay,
@@ -50,7 +51,7 @@ def scalars_of(step: Step) -> list[ArrayLike]:
 
 
 def signature_of(rule: Rule) -> str:
-    """What SignatureOf in rule_pass.cc writes for the kernel of this rule."""
+    """Returns the text that `SignatureOf` in csrc/step/rule_pass.cc gives for a matching kernel."""
 
     def holds(slot: Slot) -> str:
         counts = slot.dtype is not None and jnp.issubdtype(slot.dtype, jnp.integer)
@@ -63,7 +64,7 @@ def signature_of(rule: Rule) -> str:
 
 
 def mismatches(rules: Sequence[Rule], kernels: Mapping[str, str]) -> list[str]:
-    """How the rules' declarations differ from the kernels, which are signatures by name."""
+    """Lists how the rules differ from the kernels, given each kernel's signature by name."""
     names = [rule.kernel for rule in rules]
     found = [f"no rule declares the kernel {name!r}" for name in kernels if name not in names]
     for rule in rules:
@@ -71,7 +72,7 @@ def mismatches(rules: Sequence[Rule], kernels: Mapping[str, str]) -> list[str]:
         if names.count(name) > 1:
             found.append(f"several rules declare the kernel {name!r}")
         elif name not in kernels:
-            found.append(f"a rule declares the kernel {name!r}, which rule_list.h lacks")
+            found.append(f"a rule declares the kernel {name!r}, which rules/list.h lacks")
         elif kernels[name] != declared:
             found.append(f"the kernel {name!r} is ({kernels[name]}), but its rule is ({declared})")
     return list(dict.fromkeys(found))

@@ -1,6 +1,6 @@
-"""The back end that calls the C++ kernels from inside a program, through XLA's FFI.
+"""Defines the back end that calls the C++ kernels from inside a program, through XLA's FFI.
 
-csrc/ffi.cc is the other side. An empty array stands for an operand that is absent.
+`csrc/bindings/ffi.cc` unpacks these calls. An empty array stands for an operand that is absent.
 """
 
 import math
@@ -14,25 +14,31 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..entries import Entries
 from ..hash_table import Find, HashTable, Insert, Inserted
-from ..job import Bags, Job, Overwrite, Result, RowDots, Task
+from ..job import Bags, Job, Overwrite, Result, RowDots
 from ..mesh import varying_alike
 from ..precision import is_half
+from ..task import Backend, Implementation, one_by_one
 from . import abi
 
 _ABSENT = np.zeros(0, np.int32)
 _FLOATS = jnp.float32, jnp.float64
 
 
-def supports(task: Task) -> bool:
-    if isinstance(task, Find | Insert):
-        return True
-    if isinstance(task, Overwrite):  # XLA packs some narrower types, and keys are no plain arrays.
-        return jnp.issubdtype(task.table.dtype, jnp.number) and task.table.dtype.itemsize > 1
-    if isinstance(task, Bags):
-        return task.dtype in _FLOATS and 0 not in (*task.shape, len(task.table), task.ids.size)
-    if isinstance(task, RowDots):
-        sizes = task.table.size, task.other.size, task.ids.size
-        return _convertible([task.table], task.other.dtype) and 0 not in sizes
+def _supports_overwrite(task: Overwrite) -> bool:
+    # XLA packs some types of a byte or less, and random keys are not plain arrays.
+    return jnp.issubdtype(task.table.dtype, jnp.number) and task.table.dtype.itemsize > 1
+
+
+def _supports_bags(bags: Bags) -> bool:
+    return bags.dtype in _FLOATS and 0 not in (*bags.shape, len(bags.table))
+
+
+def _supports_dots(dots: RowDots) -> bool:
+    sizes = dots.table.size, dots.other.size
+    return _convertible([dots.table], dots.other.dtype) and 0 not in sizes
+
+
+def _supports_job(task: Job) -> bool:
     convertible = [task.grad.values, *task.state[:1]] + ([] if task.param is None else [task.param])
     return (
         task.step.rule.kernel is not None
@@ -46,7 +52,8 @@ def supports(task: Task) -> bool:
     )
 
 
-def step(jobs: Sequence[Job]) -> list[Result]:
+def _step(jobs: Sequence[Job]) -> list[Result]:
+    """Runs all the jobs in one call, which updates the state and any written table in place."""
     operands: list[ArrayLike] = []
     results: list[tuple[tuple[int, ...], DTypeLike]] = []
     fields, aliases = [], {}
@@ -55,8 +62,8 @@ def step(jobs: Sequence[Job]) -> list[Result]:
         operands += [*_scalars(job), *_gradient(job), *tables]
         if not job.writes_param:
             row_shape = () if job.output == "squared_norms" else grad.row_shape
-            results.append(((0 if grad.summed else grad.slots,), jnp.int32))
-            results.append(((grad.slots, *row_shape), job.dtype))
+            results.append(((0 if grad.summed else grad.capacity,), jnp.int32))
+            results.append(((grad.capacity, *row_shape), job.dtype))
         written = tables if job.writes_param else job.state
         for place, table in enumerate(written, len(operands) - len(written)):
             aliases[place] = len(results)
@@ -80,37 +87,36 @@ def step(jobs: Sequence[Job]) -> list[Result]:
     return list(map(result, jobs))
 
 
-def sum_bags(bags: Bags) -> Array:
+def _sum_bags(bags: Bags) -> Array:
     weights = None if bags.weights is None else bags.weights.astype(bags.dtype)
     if bags.segment_ids is not None:
-        # Segments come in any order, so they need the sort of a step, with the bags for its table.
+        # Segments come in any order and need a sort. So this runs as a step whose table is the sums.
         entries = Entries(bags.segment_ids, bags.table, bags.shape[0], False, bags.ids, weights)
         zeros = jnp.zeros(bags.shape, bags.dtype)
-        return step([Job(entries, param=zeros, output="add")])[0].param
+        return _step([Job(entries, param=zeros, output="add")])[0].param
     width = math.prod(bags.table.shape[1:])
     operands = [bags.table, bags.ids, _optional(bags.offsets), _optional(weights)]
     flat = (math.prod(bags.shape) // width, width), bags.dtype
     return _call(abi.SUM_BAGS, operands, [flat])[0].reshape(bags.shape)
 
 
-def dot_rows(dots: RowDots) -> Array:
+def _dot_rows(dots: RowDots) -> Array:
     operands = [dots.table, dots.ids, dots.other, dots.source]
     return _call(abi.DOT_ROWS, operands, [(dots.ids.shape, dots.other.dtype)])[0]
 
 
-def overwrite(task: Overwrite) -> Array:
+def _overwrite(task: Overwrite) -> Array:
     operands, table = [task.table, task.ids, task.values], task.table
     return _call(abi.OVERWRITE, operands, [(table.shape, table.dtype)], {0: 0})[0]
 
 
-def find(task: Find) -> Array:
+def _find(task: Find) -> Array:
     operands, slots = [task.table.keys, task.table.stamps, task.keys], task.keys.shape[:1]
-    return _call(abi.FIND, operands, [(slots, jnp.int32)], capacity=np.uint32(task.table.capacity))[
-        0
-    ]
+    capacity = np.uint32(task.table.capacity)
+    return _call(abi.FIND, operands, [(slots, jnp.int32)], capacity=capacity)[0]
 
 
-def insert(task: Insert) -> Inserted:
+def _insert(task: Insert) -> Inserted:
     written, capacity = [task.table.keys, task.table.stamps], task.table.capacity
     each_key = task.wanted.shape, jnp.int32
     keys, stamps, slots, fresh, evictions = _call(
@@ -123,7 +129,18 @@ def insert(task: Insert) -> Inserted:
     return Inserted(slots, fresh, evictions, HashTable(keys, stamps, capacity))
 
 
+BACKEND: Backend = {
+    Job: Implementation(_step, _supports_job),
+    Bags: Implementation(one_by_one(_sum_bags), _supports_bags),
+    RowDots: Implementation(one_by_one(_dot_rows), _supports_dots),
+    Overwrite: Implementation(one_by_one(_overwrite), _supports_overwrite),
+    Find: Implementation(one_by_one(_find)),
+    Insert: Implementation(one_by_one(_insert)),
+}
+
+
 def _convertible(arrays: Sequence[Array], dtype: jnp.dtype) -> bool:
+    """Says whether the kernels compute in `dtype`, and can load each array as that type."""
     return dtype in _FLOATS and all(x.dtype == dtype or is_half(x.dtype) for x in arrays)
 
 
@@ -160,6 +177,7 @@ def _call(
     aliases: dict[int, int] | None = None,
     **attributes: object,
 ) -> Sequence[Array]:
+    """Calls a handler. `aliases` maps each operand that is updated in place to its result."""
     operands = varying_alike(operands)
     # Inside shard_map, results vary between devices as the operands do.
     like = jax.typeof(operands[0])

@@ -17,7 +17,7 @@ from .partition import Layout, map_shards
 
 
 def take(table: ArrayLike, indices: tuple[Array, ...]) -> Array:
-    """`table[indices]`, clipped, on every device."""
+    """Returns `table[indices]`, with the indices clipped and the result replicated on every device."""
     mesh = mesh_of(table)
     whole = NamedSharding(mesh, PartitionSpec()) if mesh and mesh.explicit_axes else None
     with use_mesh_of(table):
@@ -26,7 +26,10 @@ def take(table: ArrayLike, indices: tuple[Array, ...]) -> Array:
 
 @jax.jit
 def where(flags: ArrayLike, x: ArrayLike, table: Array) -> Array:
-    """`jnp.where`, which on explicit axes wants its operands sharded alike: here, as the table is."""
+    """Returns `jnp.where(flags, x, table)`, sharded as the table is.
+
+    On explicit axes, `jnp.where` itself refuses operands that are sharded differently.
+    """
     with use_mesh_of(table):
         flags, x = (jnp.broadcast_to(y, table.shape) for y in (flags, x))
         if (sharding := sharding_of(table)).mesh.explicit_axes:
@@ -37,7 +40,18 @@ def where(flags: ArrayLike, x: ArrayLike, table: Array) -> Array:
 def full_like(
     table: Array, value: ArrayLike, dtype: DTypeLike, dims: int, last: tuple[int, ...] = ()
 ) -> Array:
-    """An array of `value`, with the table's first `dims` dimensions, sharded alike, then `last`."""
+    """Makes a constant array that is sharded as a table is, on huge pages where that helps.
+
+    Args:
+        table: The array to follow.
+        value: The fill value.
+        dtype: The new array's dtype.
+        dims: How many of the table's leading dimensions the new array shares.
+        last: Further dimensions, which are not sharded.
+
+    Returns:
+        An array of shape `(*table.shape[:dims], *last)`.
+    """
     shape = (*jnp.shape(table)[:dims], *last)
     if mesh_of(table):
         return on_huge_pages(_full_like(table, jnp.asarray(value, dtype), shape, dims))
@@ -51,7 +65,16 @@ def _full_like(table: Array, value: Array, shape: tuple[int, ...], dims: int) ->
 
 
 def appended(table: Array, rows: Array, count: int) -> Array:
-    """The table with `count` more rows, to which `rows` broadcast. It is sharded as before."""
+    """Appends rows to a table.
+
+    Args:
+        table: The array to extend.
+        rows: The new rows, or anything that broadcasts to them.
+        count: The number of new rows. It must be a multiple of the number of row shards.
+
+    Returns:
+        The longer table, sharded as the old one is.
+    """
     table, mesh = jnp.asarray(table), mesh_of(table)
 
     def join(table: Array, rows: Array) -> Array:
@@ -64,7 +87,7 @@ def appended(table: Array, rows: Array, count: int) -> Array:
     parts = math.prod(mesh.shape[axis] for axis in Layout.of(sharding.spec).along(0))
     if count % parts:
         raise ValueError(
-            f"A table whose rows are cut into {parts} shards cannot grow by {count}. "
+            f"A table whose rows are split into {parts} shards cannot grow by {count}. "
             f"Add a multiple of {parts} rows."
         )
     typed = jax.typeof(table).sharding
@@ -74,14 +97,14 @@ def appended(table: Array, rows: Array, count: int) -> Array:
 
 
 def shard_like(table: Array, x: Array, dims: int) -> Array:
-    """`x`, with its first `dims` dimensions sharded as the table's are. Only needed while tracing."""
+    """Returns `x` with its first `dims` dimensions sharded as the table's are, also while tracing."""
     mesh = mesh_of(table)
     if not mesh or not dims:
         return x
     table = lax.stop_gradient(table)
     with use_mesh_of(table):
         placed = map_shards(_second, mesh, [table, x], [table.ndim, dims], [1], ())[1][0]
-        # Using the table is what tells jit, outside jax.set_mesh, which devices are meant.
+        # Outside jax.set_mesh, jit learns which devices are meant only if the result uses the table.
         return placed if mesh.auto_axes else lax.optimization_barrier((table, placed))[1]
 
 

@@ -1,8 +1,8 @@
-"""A pooled lookup in a table on a mesh.
+"""Runs a pooled lookup in a table that is on a mesh.
 
-Each device pools the rows that it holds, and the partial sums are added up, so only ids and pooled
-rows are exchanged. XLA's own partitioner would add up a row for each id. The bags stay divided along
-the mesh axes that do not divide the table, so a replicated table exchanges nothing.
+Each device pools the rows that it holds, and the partial sums are added up, so the devices exchange only
+ids and pooled rows. XLA's own partitioner would exchange a row for each id. The batch stays sharded
+along the mesh axes that do not shard the table, so a replicated table needs no exchange at all.
 """
 
 import dataclasses
@@ -15,13 +15,14 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from ..._types import Tree
-from .. import dispatch as protocol
+from .. import dispatch
 from ..job import Bags
 from .partition import Layout, per_device, sharding_rule
 from .shard import Shard
 
 
-def sum_bags(mesh: AbstractMesh, bags: Bags) -> Array:
+def sum_sharded_bags(mesh: AbstractMesh, bags: Bags) -> Array:
+    """Returns the sum of each bag, on a mesh with explicit axes, automatic axes or both."""
     if not mesh.explicit_axes:
         return _on_automatic_axes(bags)
     wanted = PartitionSpec(*tuple(jax.typeof(bags.ids).sharding.spec)[: _batch_dims(bags)])
@@ -35,7 +36,7 @@ def sum_bags(mesh: AbstractMesh, bags: Bags) -> Array:
 
 def _on_shard(layout: Layout, bags: Bags) -> Array:
     shard = Shard.of(layout, bags.table, 1, bags.ids)
-    sums = protocol.sum_bags(dataclasses.replace(bags, ids=shard.ids))
+    sums = dispatch.run(dataclasses.replace(bags, ids=shard.ids))
     if axes := layout.along(0):
         sums = lax.psum(sums, axes)
     for dim in range(1, bags.table.ndim):
@@ -45,7 +46,10 @@ def _on_shard(layout: Layout, bags: Bags) -> Array:
 
 
 def _placed(types: Any) -> tuple[Layout, Tree, PartitionSpec]:
-    """The table's layout, and the specs of the operands and the result, for Bags of typed shapes."""
+    """Returns the table's layout and the partition specs of the operands and of the result.
+
+    `types` is a `Bags` whose leaves are shapes with shardings.
+    """
     table, ids = (Layout.of(getattr(x.sharding, "spec", ())) for x in (types.table, types.ids))
     taken, dims = sum(table.axes, ()), _batch_dims(types)
     free = tuple(tuple(axis for axis in ids.along(dim) if axis not in taken) for dim in range(dims))
@@ -55,7 +59,7 @@ def _placed(types: Any) -> tuple[Layout, Tree, PartitionSpec]:
 
 
 def _batch_dims(bags: Bags) -> int:
-    """Flat ids cannot be divided, since a bag might be cut in two."""
+    """Counts the axes of the ids that may be sharded. The last may not, as that would split a bag."""
     return len(bags.ids.shape) - 1
 
 
@@ -66,7 +70,7 @@ def _on_automatic_axes(bags: Bags) -> Array:
         return mesh, per_device(_on_shard, layout), output, (inputs,)
 
     batch = [f"bag{dim}" for dim in range(_batch_dims(bags))]
-    table = [f"cut{dim}" for dim in range(bags.table.ndim)]
+    table = [f"table{dim}" for dim in range(bags.table.ndim)]
     others = [batch] * (len(jax.tree.leaves(bags)) - 1)
     call = custom_partitioning(lambda bags: _on_shard(Layout(), bags))
     call.def_partition(partition, sharding_rule=sharding_rule([table, *others], [batch]))

@@ -1,6 +1,7 @@
-"""The operations on rows, for tables on one device or on many.
+"""Runs the operations on rows, whether a table is on one device or sharded over a mesh.
 
-What is on a mesh runs shard by shard, through shard.py, on whichever back end each device has.
+A table on a mesh is worked on shard by shard, through `shard.py`, by each device's own back end.
+Left to itself, XLA's partitioner would gather the whole table for a kernel call.
 """
 
 import dataclasses
@@ -11,72 +12,118 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh
 
+from ..._compat import is_traced
 from ..._types import Tree
-from .. import dispatch as protocol
+from .. import dispatch
 from ..dispatch.fallback import with_fallback_rules
 from ..dispatch.lowering import read_as
 from ..entries import Entries
 from ..job import Bags, Job, Overwrite, Result
 from ..kernels import cpu_choice
 from ..mesh import mesh_of, replicated, use_mesh_of
-from ..xla import reference as xla
-from . import bags as sharded_bags
+from ..xla import reference
 from . import shard
+from .bags import sum_sharded_bags
 from .partition import map_shards
 
 
 def step(jobs: Sequence[Job]) -> list[Result]:
-    """Runs the jobs, and all those that are not on a mesh in one call to their back end."""
+    """Runs jobs, with one call to the back end for all those that are not on a mesh.
+
+    Args:
+        jobs: At most one job for each table.
+
+    Returns:
+        The result of each job, in order.
+    """
+    if not is_traced(jobs):  # Outside jit, jax.debug_nans would inspect the padding of an update.
+        jobs = [
+            dataclasses.replace(j, output="cleared") if j.output == "update" else j for j in jobs
+        ]
     on_mesh = list(map(_needs_shards, jobs))
     local = [
         dataclasses.replace(job, grad=jax.tree.map(replicated, job.grad))
         for job, sharded in zip(jobs, on_mesh, strict=True)
         if not sharded
     ]
-    results = iter(protocol.step(local))
+    results = iter(dispatch.run_all(local))
     return [
-        _compiled(_step, _portable_step, (), cpu_choice())(job) if sharded else next(results)
+        _jitted(_step, reference.step, (), cpu_choice())(job) if sharded else next(results)
         for job, sharded in zip(jobs, on_mesh, strict=True)
     ]
 
 
 def coalesce(entries: Entries) -> Entries:
-    """Summed entries whose padding holds zeros, on every device. Half precision becomes float32."""
+    """Sums entries by row.
+
+    Args:
+        entries: Any entries. Values in half precision are summed in float32.
+
+    Returns:
+        Summed entries whose padding holds zeros, replicated on every device.
+    """
     return step([Job(entries, output="cleared")])[0].update
 
 
 def write_rows(table: Array, entries: Entries) -> Array:
-    """The table with the rows of summed entries replaced."""
-    return step([Job(entries, param=table, output="assign")])[0].param
+    """Replaces the rows of a table that some entries name.
+
+    Args:
+        table: The array to write.
+        entries: Summed entries, whose values are cast to the table's dtype.
+
+    Returns:
+        The new table.
+    """
+    assert entries.summed
+    return overwrite(Overwrite(table, entries.ids, entries.values.astype(table.dtype), True))
 
 
 def add_rows(table: Array, entries: Entries) -> Array:
-    """The table plus the entries, rounded once."""
+    """Adds entries to a table.
+
+    Args:
+        table: An array of floats.
+        entries: Any entries. Those of one row are summed first, so that the row is rounded once.
+
+    Returns:
+        The new table, in its own dtype.
+    """
     return step([Job(entries, param=table, output="add")])[0].param
 
 
 def overwrite(task: Overwrite) -> Array:
-    if not mesh_of(task) or 0 in (task.table.size, task.ids.size):
-        return protocol.overwrite(task)
-    return _compiled(_overwrite, xla.overwrite, (), cpu_choice())(task)
+    """Runs an `Overwrite`, and returns the new table, which is sharded as the old one is."""
+    if not mesh_of(task) or not task.is_worth_a_call:
+        return dispatch.run(task)
+    return _jitted(_overwrite, reference.overwrite, (), cpu_choice())(task)
 
 
 def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]) -> Array:
-    """The rows that summed entries name. Padding may read as anything."""
+    """Gathers the rows that summed entries name.
+
+    Args:
+        table: The array to read, which is viewed in the shape `(table_rows, *row_shape)`.
+        rows: The ids of summed entries.
+        table_rows: The number of rows in the table.
+        row_shape: The shape of one row.
+
+    Returns:
+        A row for each id, replicated on every device. The rows for padding may hold anything.
+    """
     if not mesh_of(table) or table.size == 0 or len(rows) == 0:
-        return xla.read_rows(table, rows, table_rows, row_shape)
-    return _compiled(_read, _portable_read, (table_rows, row_shape), cpu_choice())((table, rows))
+        return reference.read_rows(table, rows, table_rows, row_shape)
+    return _jitted(_read, _portable_read, (table_rows, row_shape), cpu_choice())((table, rows))
 
 
 def sum_bags(bags: Bags) -> Array:
+    """Runs a pooled lookup, and returns the sum of each bag."""
     if not mesh_of(bags):
-        return protocol.sum_bags(bags)
-    if 0 in (bags.table.size, bags.ids.size, *bags.shape) or not protocol.suits_a_call(
-        bags.table, bags.ids
-    ):
+        return dispatch.run(bags)
+    if 0 in (bags.table.size, *bags.shape) or not bags.is_worth_a_call:
         with use_mesh_of(bags):
-            return xla.sum_bags(bags)
-    return _compiled(sharded_bags.sum_bags, xla.sum_bags, (), cpu_choice())(bags)
+            return reference.sum_bags(bags)
+    return _jitted(sum_sharded_bags, reference.sum_bags, (), cpu_choice())(bags)
 
 
 def _needs_shards(job: Job) -> bool:
@@ -85,17 +132,25 @@ def _needs_shards(job: Job) -> bool:
 
 
 @functools.cache
-def _compiled(
+def _jitted(
     sharded: Callable[..., Tree], portable: Callable[..., Tree], static: tuple[object, ...], _: str
 ) -> Callable[[Tree], Tree]:
-    """The last argument is the CPU's back end, so that forcing another traces again."""
+    """Builds the jitted function that runs an operation on a mesh.
 
-    def on_rows(operands: Tree) -> Tree:
+    Args:
+        sharded: The operation, as a function of the mesh, the static arguments and the operands.
+        portable: The same in plain XLA and without the mesh. It supplies derivatives and batching.
+        static: The static arguments.
+        _: The CPU's back end, which keys the cache so that forcing another one traces again.
+    """
+
+    def call(operands: Tree) -> Tree:
         mesh = mesh_of(operands)
         assert mesh is not None
         on_shards: Callable[[Tree], Tree] = functools.partial(sharded, mesh, *static)
         plain = functools.partial(portable, *static)
-        if isinstance(operands, Bags):  # `grad`, `rows_read` and `check_step` must see a gather.
+        if getattr(operands, "is_lookup", False):
+            # `grad`, `rows_read` and `check_step` read the jaxpr, and must find a gather there.
             opaque = functools.partial(read_as, on_shards, plain)
             on_shards = with_fallback_rules(opaque, plain, fast_primal=True)
         elif mesh.auto_axes:  # shard_map has rules of its own, but a custom partitioning has none.
@@ -103,11 +158,11 @@ def _compiled(
         with use_mesh_of(operands):
             return on_shards(operands)
 
-    return jax.jit(on_rows)
+    return dispatch.jit_as_backend_call(call)
 
 
 def _portable_read(count: int, row_shape: tuple[int, ...], operands: tuple[Array, Array]) -> Array:
-    return xla.read_rows(*operands, count, row_shape)
+    return reference.read_rows(*operands, count, row_shape)
 
 
 def _read(
@@ -124,45 +179,43 @@ def _overwrite(mesh: AbstractMesh, task: Overwrite) -> Array:
     return map_shards(local, mesh, [table], [table.ndim], [0], operands)[1][0]
 
 
-def _portable_step(job: Job) -> Result:
-    return xla.step([job])[0]
-
-
 def _step(mesh: AbstractMesh, job: Job) -> Result:
     job, table = dataclasses.replace(job, grad=jax.tree.map(replicated, job.grad)), job.param
     if table is not None and job.output == "add":
         tables, k = [*job.state, table], table.ndim - len(job.grad.row_shape)
-        cut = _cut(job, tables)
+        sharded_dims = _shardable_dims(job, tables)
         local, operands = (
-            functools.partial(shard.step_and_add, k, cut),
+            functools.partial(shard.step_and_add, k, sharded_dims),
             (job.step, job.grad, job.seed),
         )
-        *state, param = map_shards(local, mesh, tables, cut, range(len(tables)), operands)[1]
+        *state, param = map_shards(local, mesh, tables, sharded_dims, range(len(tables)), operands)[
+            1
+        ]
         return Result(param, tuple(state))
     result = Result(job.grad, ()) if job.step.changes_nothing else _apply_rule(mesh, job)
     update = jax.tree.map(replicated, result.update).expanded()
-    if table is None or not job.writes_param:
-        if job.output != "update" or not update.summed:
-            update = protocol.step([Job(update, output=job.output)])[0].update
-        return Result(update, result.state)
-    write = functools.partial(shard.write_rows, table.ndim - len(update.row_shape))
-    return Result(map_shards(write, mesh, [table], [table.ndim], [0], update)[1][0], result.state)
+    if job.output != "update" or not update.summed:
+        update = dispatch.run(Job(update, output=job.output)).update
+    return Result(update, result.state)
 
 
-def _cut(job: Job, tables: Sequence[Array]) -> list[int]:
-    """How many axes of each may be sharded. A record's own axis never is."""
+def _shardable_dims(job: Job, tables: Sequence[Array]) -> list[int]:
+    """Counts the leading axes of each array that may be sharded, which are all but a record's own."""
     slots = job.step.rule.slots
     return [table.ndim - (i < len(slots) and slots[i].width > 0) for i, table in enumerate(tables)]
 
 
 def _apply_rule(mesh: AbstractMesh, job: Job) -> Result:
+    """Runs the rule on each shard, and returns the whole update on every device, with the state."""
     slots = job.step.rule.slots
     tables = [*job.state, *([job.param] if job.param is not None and job.step.reads_param else [])]
     if not tables:
         return step([Job(job.grad, job.step)])[0]
     summed = job.grad if job.grad.summed else coalesce(job.grad)
     k = tables[0].ndim - len(slots[0].row_shape(summed.row_shape) if slots else summed.row_shape)
-    cut = _cut(job, tables)
-    local = functools.partial(shard.step_rows, k, cut)
-    update, state = map_shards(local, mesh, tables, cut, range(len(slots)), (job.step, summed))
+    sharded_dims = _shardable_dims(job, tables)
+    local = functools.partial(shard.step_rows, k, sharded_dims)
+    update, state = map_shards(
+        local, mesh, tables, sharded_dims, range(len(slots)), (job.step, summed)
+    )
     return Result(Entries(summed.ids, update, summed.table_rows, summed=True), tuple(state))

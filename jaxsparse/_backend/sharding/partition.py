@@ -1,4 +1,4 @@
-"""Running a function on each device's shard of some tables, on any kind of mesh."""
+"""Runs a function on each device's shard of some tables, on any kind of mesh."""
 
 import dataclasses
 import functools
@@ -19,7 +19,10 @@ from ..mesh import replicated, without_mesh
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The mesh axes along which each dimension of a table is cut. Used inside a per-device function."""
+    """Lists the mesh axes along which each dimension of a table is sharded.
+
+    `parts` and `part` work only inside a function that runs on each device.
+    """
 
     axes: tuple[tuple[str, ...], ...] = ()
 
@@ -28,12 +31,15 @@ class Layout:
         return cls(tuple((x,) if isinstance(x, str) else tuple(x or ()) for x in spec))
 
     def along(self, dim: int) -> tuple[str, ...]:
+        """Returns the mesh axes that shard a dimension."""
         return self.axes[dim] if dim < len(self.axes) else ()
 
     def parts(self, dim: int) -> int:
+        """Returns the number of shards along a dimension."""
         return math.prod(map(lax.axis_size, self.along(dim)))
 
     def part(self, dim: int) -> Array | int:
+        """Returns the position of this device's shard along a dimension."""
         return lax.axis_index(self.along(dim)) if self.along(dim) else 0
 
     def spec(self, dims: int) -> PartitionSpec:
@@ -48,21 +54,32 @@ def map_shards(
     local: Local,
     mesh: AbstractMesh,
     tables: Sequence[Array],
-    cut: Sequence[int],
+    sharded_dims: Sequence[int],
     written: Sequence[int],
     operands: Tree,
 ) -> tuple[Tree, list[Array]]:
-    """Runs `local`, which returns new versions of the tables at the positions `written`.
+    """Runs a function on each device's shard of some tables.
 
-    The first `cut[i]` dimensions of table i are cut alike, as they are in the most finely cut table.
+    Args:
+        local: The function. It takes the layout, the shards and the operands, and returns its
+            results and the new shards of the tables that it writes.
+        mesh: The tables' mesh.
+        tables: Arrays that belong together, such as a parameter and its state.
+        sharded_dims: For each table, the number of leading dimensions that may be sharded. These are
+            sharded alike in all tables, as they are in the most finely sharded one.
+        written: The positions in `tables` of those that `local` writes.
+        operands: Further arguments, which every device gets whole.
+
+    Returns:
+        The results of `local`, which must be the same on every device, and the written tables.
     """
     tables = list(tables)
-    automatic = functools.partial(_on_automatic_axes, local, cut, written)
+    automatic = functools.partial(_on_automatic_axes, local, sharded_dims, written)
     if not mesh.explicit_axes:
         return automatic(tables, operands)
 
-    layout = _finest(mesh, [jax.typeof(table).sharding.spec for table in tables], cut)
-    inputs = [layout.spec(dims) for dims in cut]
+    layout = _finest(mesh, [jax.typeof(table).sharding.spec for table in tables], sharded_dims)
+    inputs = [layout.spec(dims) for dims in sharded_dims]
     outputs = PartitionSpec(), [inputs[i] for i in written]
     if mesh.auto_axes:
         return jax.sharding.auto_axes(automatic, out_sharding=outputs)(tables, operands)
@@ -79,20 +96,26 @@ def map_shards(
 
 
 def _on_automatic_axes(
-    local: Local, cut: Sequence[int], written: Sequence[int], tables: list[Array], operands: Tree
+    local: Local,
+    sharded_dims: Sequence[int],
+    written: Sequence[int],
+    tables: list[Array],
+    operands: Tree,
 ) -> tuple[Tree, list[Array]]:
-    """Here only XLA knows how the tables are cut, and it says so while it compiles."""
+    """Runs `map_shards` as a custom partitioning, since only XLA knows the shardings, as it compiles."""
     operands = jax.tree.map(jnp.asarray, operands)
 
     def partition(mesh: Mesh, arguments: Tree, results: Tree) -> tuple[Any, ...]:
-        layout = _finest(mesh, [getattr(x.sharding, "spec", ()) for x in arguments[0]], cut)
-        inputs = [NamedSharding(mesh, layout.spec(dims)) for dims in cut]
+        layout = _finest(
+            mesh, [getattr(x.sharding, "spec", ()) for x in arguments[0]], sharded_dims
+        )
+        inputs = [NamedSharding(mesh, layout.spec(dims)) for dims in sharded_dims]
         whole = NamedSharding(mesh, PartitionSpec())
         shared, returned = (jax.tree.map(lambda _: whole, x) for x in (arguments[1], results[0]))
         outputs = returned, [inputs[i] for i in written]
         return mesh, per_device(local, layout), outputs, (inputs, shared)
 
-    factors = [[f"cut{dim}" for dim in range(dims)] for dims in cut]
+    factors = [[f"table{dim}" for dim in range(dims)] for dims in sharded_dims]
 
     def rule(mesh: Any, inputs: list[Any], outputs: list[Any]) -> SdyShardingRule:
         results: list[list[str]] = [[]] * (len(outputs) - len(written))
@@ -105,9 +128,10 @@ def _on_automatic_axes(
 
 
 def per_device(function: Callable[..., Tree], *first: object) -> Callable[..., Tree]:
-    """For a custom partitioning, whose function JAX traces as it compiles, under the user's mesh.
+    """Binds the first arguments of a custom partitioning's function, and hides the mesh from it.
 
-    With explicit axes there, JAX 0.12 would annotate each operation, too late for XLA to remove that.
+    JAX traces that function during compilation, under the user's mesh. If the mesh has explicit axes,
+    JAX 0.12 would give each operation a sharding annotation, too late for XLA to remove it.
     """
 
     def run(*args: Tree) -> Tree:
@@ -120,15 +144,24 @@ def per_device(function: Callable[..., Tree], *first: object) -> Callable[..., T
 def sharding_rule(
     of_inputs: Sequence[Sequence[str]], of_outputs: Sequence[Sequence[str]]
 ) -> Callable[[Any, list[Any], list[Any]], SdyShardingRule]:
-    """A rule from names for the first dimensions of the first arrays. All the rest are replicated."""
+    """Builds the sharding rule of a custom partitioning.
+
+    Args:
+        of_inputs: For the first inputs, names for their leading dimensions. Dimensions of one name
+            are sharded alike. All other dimensions, and all further inputs, are replicated.
+        of_outputs: The same for the outputs.
+
+    Returns:
+        A function to pass as `sharding_rule` to `def_partition`.
+    """
 
     def rule(_: Any, inputs: list[Any], outputs: list[Any]) -> SdyShardingRule:
         whole: list[str] = []
 
         def mapping(array: Any, named: Sequence[str]) -> ArrayMapping:
-            own = [f"whole{len(whole) + i}" for i in range(len(array.shape) - len(named))]
-            whole.extend(own)
-            return ArrayMapping(*named, *own)
+            unnamed = [f"whole{len(whole) + i}" for i in range(len(array.shape) - len(named))]
+            whole.extend(unnamed)
+            return ArrayMapping(*named, *unnamed)
 
         operands, results = (
             tuple(map(mapping, arrays, itertools.chain(names, itertools.repeat(()))))
@@ -139,6 +172,8 @@ def sharding_rule(
     return rule
 
 
-def _finest(mesh: AbstractMesh | Mesh, specs: Sequence[Any], cut: Sequence[int]) -> Layout:
-    layouts = [Layout.of(tuple(spec)[:dims]) for spec, dims in zip(specs, cut, strict=True)]
+def _finest(mesh: AbstractMesh | Mesh, specs: Sequence[Any], sharded_dims: Sequence[int]) -> Layout:
+    layouts = [
+        Layout.of(tuple(spec)[:dims]) for spec, dims in zip(specs, sharded_dims, strict=True)
+    ]
     return max(layouts, key=lambda x: math.prod(mesh.shape[axis] for axis in sum(x.axes, ())))

@@ -1,7 +1,12 @@
-"""The operations on rows, for one device's shard of a table.
+"""Runs the operations on rows for one device's shard of a table.
 
-Entries are the same on every device. Each picks out its own, and only rows are exchanged. A step that
-writes the parameter exchanges nothing, unless its rule needs whole rows of a table with split columns.
+Every device holds all the entries and picks out those that fall in its shard, so devices exchange
+touched rows at most, and never a table. A step that writes the parameter exchanges nothing, unless its
+rule needs whole rows and the table's columns are sharded.
+
+Throughout, `k` is the number of a table's sparse dimensions, and `sharded_dims` is the number of an
+array's leading dimensions that are sharded as the table's are. The functions at module level are the
+`local` functions of `partition.map_shards`.
 """
 
 import dataclasses
@@ -11,103 +16,101 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .. import dispatch as protocol
+from .. import dispatch
 from ..entries import Entries
 from ..job import Job, Overwrite
 from ..rule import Step
-from ..xla import reference as xla
+from ..xla import reference
 from .partition import Layout
 
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """This device's shard of a table with k sparse dimensions, and where some ids fall in it."""
+    """Describes this device's shard of a table, and where some ids fall in that shard."""
 
     layout: Layout
     shape: tuple[int, ...]
     k: int
-    ids: Array  # Counted within the shard, and -1 if they lie elsewhere.
+    ids: Array  # Each id's row within the shard, or -1 if another shard holds it.
 
     @classmethod
     def of(cls, layout: Layout, table: Array, k: int, ids: Array) -> "Shard":
         sizes = [table.shape[dim] * layout.parts(dim) for dim in range(k)]
-        own, mine = jnp.zeros_like(ids), (ids >= 0) & (ids < math.prod(sizes))
+        row, is_local = jnp.zeros_like(ids), (ids >= 0) & (ids < math.prod(sizes))
         for dim, size in enumerate(table.shape[:k]):
             index = ids // math.prod(sizes[dim + 1 :]) % sizes[dim] - layout.part(dim) * size
-            own, mine = own * size + index, mine & (index >= 0) & (index < size)
-        return cls(layout, table.shape, k, jnp.where(mine, own, -1))
+            row, is_local = row * size + index, is_local & (index >= 0) & (index < size)
+        return cls(layout, table.shape, k, jnp.where(is_local, row, -1))
 
     @property
     def rows(self) -> int:
         return math.prod(self.shape[: self.k])
 
-    def entries(self, values: Array, cut: int) -> Entries:
-        for dim in range(self.k, cut):
+    def columns_of(self, values: Array, sharded_dims: int) -> Array:
+        """Slices this shard's columns out of whole rows."""
+        for dim in range(self.k, sharded_dims):
             axis = dim - self.k + 1
             size = values.shape[axis] // self.layout.parts(dim)
             values = lax.dynamic_slice_in_dim(values, self.layout.part(dim) * size, size, axis)
-        return Entries(self.ids, values, self.rows, summed=False)
+        return values
 
-    def share_of(self, grad: Entries, cut: int) -> Entries:
-        """Of the entries whose ids these are. They stay factored."""
+    def entries(self, values: Array, sharded_dims: int) -> Entries:
+        """Returns entries for this shard, given a whole row for each id."""
+        return Entries(self.ids, self.columns_of(values, sharded_dims), self.rows, summed=False)
+
+    def share_of(self, grad: Entries, sharded_dims: int) -> Entries:
+        """Returns this shard's part of the gradient whose ids it was made with, still factored."""
         return dataclasses.replace(
-            self.entries(grad.values, cut), source=grad.source, weights=grad.weights
+            self.entries(grad.values, sharded_dims), source=grad.source, weights=grad.weights
         )
 
-    def joined(self, values: Array, cut: int) -> Array:
-        """Whole rows on every device, from what each has for each id."""
-        mine = lax.expand_dims(self.ids >= 0, range(1, values.ndim))
-        values = jnp.where(mine, values, jnp.zeros((), values.dtype))
+    def joined(self, values: Array, sharded_dims: int) -> Array:
+        """Assembles whole rows on every device, from the part that each device has for each id."""
+        is_local = lax.expand_dims(self.ids >= 0, range(1, values.ndim))
+        values = jnp.where(is_local, values, jnp.zeros((), values.dtype))
         if axes := sum(map(self.layout.along, range(self.k)), ()):
             values = lax.psum(values, axes).astype(values.dtype)  # Booleans are summed as integers.
-        for dim in range(self.k, cut):
+        for dim in range(self.k, sharded_dims):
             if axes := self.layout.along(dim):
                 values = lax.all_gather(values, axes, axis=dim - self.k + 1, tiled=True)
         return values
 
-    def read(self, table: Array, cut: int) -> Array:
+    def read(self, table: Array, sharded_dims: int) -> Array:
+        """Gathers the whole row of each id. The ids must be those of summed entries."""
         rising = lax.cummax(jnp.maximum(self.ids, 0))
-        return self.joined(xla.read_rows(table, rising, self.rows, table.shape[self.k :]), cut)
+        return self.joined(
+            reference.read_rows(table, rising, self.rows, table.shape[self.k :]), sharded_dims
+        )
 
-    def write(self, table: Array, values: Array, cut: int) -> Array:
-        own = self.entries(values, cut)
-        if table.dtype != bool:
-            return protocol.step([Job(own, param=table, output="assign")])[0].param
-        # A job would sum these rows first, which booleans do not allow and distinct ids do not need.
-        rows = table.reshape(self.rows, *own.row_shape).at[own.ids]
-        return rows.set(own.values, mode="drop", wrap_negative_indices=False).reshape(table.shape)
+    def write(self, table: Array, values: Array, sharded_dims: int) -> Array:
+        """Writes this shard's part of `values`, which has a whole row for each id."""
+        return dispatch.run(Overwrite(table, self.ids, self.columns_of(values, sharded_dims)))
 
 
 def read_rows(
     k: int, layout: Layout, tables: list[Array], rows: Array
 ) -> tuple[Array, list[Array]]:
+    """Gathers the rows that summed entries name, onto every device."""
     (table,) = tables
     return Shard.of(layout, table, k, rows).read(table, table.ndim), []
-
-
-def write_rows(
-    k: int, layout: Layout, tables: list[Array], entries: Entries
-) -> tuple[None, list[Array]]:
-    (table,) = tables
-    return None, [Shard.of(layout, table, k, entries.ids).write(table, entries.values, table.ndim)]
 
 
 def overwrite(
     k: int, layout: Layout, tables: list[Array], operands: tuple[Array, Array]
 ) -> tuple[None, list[Array]]:
+    """Runs an `Overwrite`, whose ids and values are the operands."""
     (table,), (ids, values) = tables, operands
-    own = Shard.of(layout, table, k, ids).entries(values, table.ndim)
-    return None, [protocol.overwrite(Overwrite(table, own.ids, own.values))]
+    return None, [Shard.of(layout, table, k, ids).write(table, values, table.ndim)]
 
 
 def step_and_add(
     k: int,
-    cut: Sequence[int],
+    sharded_dims: Sequence[int],
     layout: Layout,
     tables: list[Array],
     operands: tuple[Step, Entries, Array | None],
 ) -> tuple[None, list[Array]]:
-    """Runs a job whose output is "add". `tables` are the state, then the parameter."""
+    """Runs a job whose output is "add". `tables` are the state arrays, then the parameter."""
     (*state, param), (step, grad, seed) = tables, operands
     if seed is not None:  # Each shard needs random bits of its own, and each replica the same.
         for dim in range(param.ndim):
@@ -117,19 +120,17 @@ def step_and_add(
     stepped: Sequence[Array] = ()
     if not _rows_are_split(step, layout, k, param.ndim):
         job = Job(shard.share_of(grad, param.ndim), step, state=tuple(state))
-    elif not step.reads_param and all(dims <= k for dims in cut[:-1]):
+    elif not step.reads_param and all(dims <= k for dims in sharded_dims[:-1]):
         # The gradient's rows are whole, and the rule reads nothing else that has columns.
-        update, stepped = protocol.step([Job(shard.share_of(grad, k), step, state=tuple(state))])[0]
+        update, stepped = dispatch.run(Job(shard.share_of(grad, k), step, state=tuple(state)))
         assert isinstance(update, Entries)
-        job = Job(
-            dataclasses.replace(update, values=shard.entries(update.values, param.ndim).values)
-        )
+        job = Job(dataclasses.replace(update, values=shard.columns_of(update.values, param.ndim)))
     else:
-        summed = protocol.step([Job(grad, output="cleared")])[0].update
+        summed = dispatch.run(Job(grad, output="cleared")).update
         read = tables[: len(state) + step.reads_param]
-        values, stepped = step_rows(k, cut[: len(read)], layout, read, (step, summed))
+        values, stepped = step_rows(k, sharded_dims[: len(read)], layout, read, (step, summed))
         job = Job(Shard.of(layout, param, k, summed.ids).entries(values, param.ndim))
-    (result,) = protocol.step([dataclasses.replace(job, param=param, output="add", seed=seed)])
+    result = dispatch.run(dataclasses.replace(job, param=param, output="add", seed=seed))
     return None, [*stepped, *result.state, result.param]
 
 
@@ -138,21 +139,28 @@ def _rows_are_split(step: Step, layout: Layout, k: int, ndim: int) -> bool:
 
 
 def step_rows(
-    k: int, cut: Sequence[int], layout: Layout, tables: list[Array], operands: tuple[Step, Entries]
+    k: int,
+    sharded_dims: Sequence[int],
+    layout: Layout,
+    tables: list[Array],
+    operands: tuple[Step, Entries],
 ) -> tuple[Array, list[Array]]:
-    """The update's values for summed entries. `tables` are the state, then any parameter."""
+    """Runs a rule on summed entries, and returns the update's values and the new state arrays.
+
+    `tables` are the state arrays, then the parameter if the step reads it.
+    """
     step, entries = operands
     states, ndim = len(tables) - step.reads_param, k + entries.values.ndim - 1
     shard = Shard.of(layout, tables[0], k, entries.ids)
 
     if _rows_are_split(step, layout, k, ndim):
-        old = [shard.read(table, dims) for table, dims in zip(tables, cut, strict=True)]
+        old = [shard.read(table, dims) for table, dims in zip(tables, sharded_dims, strict=True)]
         update, new = step(entries.values, old[-1] if step.reads_param else None, old[:states])
-        return update, list(map(shard.write, tables, new, cut))
+        return update, list(map(shard.write, tables, new, sharded_dims))
 
     param = tables[-1] if step.reads_param else None
-    (own,) = protocol.step(
-        [Job(shard.entries(entries.values, ndim), step, param, tuple(tables[:states]))]
+    local = dispatch.run(
+        Job(shard.entries(entries.values, ndim), step, param, tuple(tables[:states]))
     )
     places = jnp.cumsum(shard.ids >= 0, dtype=jnp.int32) - 1
-    return shard.joined(own.update.values.at[places].get(mode="clip"), ndim), list(own.state)
+    return shard.joined(local.update.values.at[places].get(mode="clip"), ndim), list(local.state)

@@ -1,42 +1,44 @@
-"""The back end for a CPU without kernels: XLA's form, with large steps a block of rows at a time.
+"""Defines the back end for a CPU without kernels, which takes a large step a block of rows at a time.
 
-This skips the padding, and keeps temporaries under the 32 MB above which glibc maps fresh pages on
-every call.
+Working in blocks skips the padding. It also keeps the temporaries under 32 MB, above which glibc maps
+fresh pages on every call.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ..entries import Entries
-from ..job import Bags, Job, Result, Task
+from ..job import Bags, Job, Result
 from ..precision import is_half
-from . import reference as xla
+from ..task import Backend, Implementation, one_by_one
+from . import reference
 
 _BLOCK_ENTRIES = 2**16
 _Carry = tuple[Array, tuple[Array, ...]]
 
-sum_bags, dot_rows = xla.sum_short_bags, xla.dot_rows
-overwrite, find, insert = xla.overwrite, xla.find, xla.insert
+
+def _is_large(job: Job) -> bool:
+    return job.grad.capacity >= 4 * _block_rows(job.grad)
 
 
-def supports(task: Task) -> bool:
-    if isinstance(task, Bags):  # For several gathers, XLA would widen a half-precision table whole.
-        return xla.are_short(task) and not is_half(task.table.dtype)
-    return isinstance(task, Job) and task.grad.slots >= 4 * _block_rows(task.grad)
-
-
-def step(jobs: Sequence[Job]) -> list[Result]:
-    return list(map(_step, jobs))
+def _can_sum_by_position(bags: Bags) -> bool:
+    # Given several gathers from a half-precision table, XLA would convert the whole table first.
+    return reference.are_short(bags) and not is_half(bags.table.dtype)
 
 
 @jax.jit
 def _step(job: Job) -> Result:
-    return xla.step_with(_apply_rule_in_blocks, job)
+    return reference.step_with(_apply_rule_in_blocks, job)
+
+
+BACKEND: Backend = {
+    Job: Implementation(one_by_one(_step), _is_large),
+    Bags: Implementation(one_by_one(reference.sum_short_bags), _can_sum_by_position),
+}
 
 
 def _apply_rule_in_blocks(job: Job) -> Result:
@@ -45,13 +47,13 @@ def _apply_rule_in_blocks(job: Job) -> Result:
 
     def block(i: Array, carry: _Carry) -> _Carry:
         values, state = carry
-        # Gathered, not sliced: XLA would repeat a slice in each consumer, and copy `values` for them.
-        slots = i * size + jnp.arange(size, dtype=jnp.int32)
-        ids = rows.at[slots].get(mode="fill", fill_value=count)
-        grad = Entries(ids, values.at[slots].get(mode="clip"), count, summed=True)
-        result = xla.apply_rule(dataclasses.replace(job, grad=grad, state=state))
+        # This is a gather, since XLA would repeat a slice in each consumer and copy `values` for them.
+        positions = i * size + jnp.arange(size, dtype=jnp.int32)
+        ids = rows.at[positions].get(mode="fill", fill_value=count)
+        grad = Entries(ids, values.at[positions].get(mode="clip"), count, summed=True)
+        result = reference.apply_rule(dataclasses.replace(job, grad=grad, state=state))
         update = result.update.values.astype(values.dtype)
-        return values.at[slots].set(update, mode="drop", unique_indices=True), result.state
+        return values.at[positions].set(update, mode="drop", unique_indices=True), result.state
 
     values, state = lax.fori_loop(0, blocks, block, (job.grad.values.astype(job.dtype), job.state))
     return Result(Entries(rows, values, count, summed=True), state)

@@ -1,8 +1,8 @@
-"""The back end for GPUs: XLA's form, arranged for few launches and no temporary row for each id.
+"""Defines the back end for GPUs: XLA, arranged for few launches and no temporary row for each id.
 
 All tables of a step share one sort and one segment sum, which reads the bags' gradients directly.
-No scatter is boolean, and none that adds floats has repeated indices out of order, since XLA would
-make a compare-and-swap loop of it. `make gpu-compile` checks what the compiler makes of all this.
+No scatter is boolean, and no scatter that adds floats has repeated indices out of order, since XLA
+would compile either to a compare-and-swap loop. `make gpu-compile` checks the compiled programs.
 """
 
 import dataclasses
@@ -15,39 +15,39 @@ import numpy as np
 from jax import Array, lax
 
 from ..entries import MAX_ROWS, Entries, concatenate, expand
-from ..job import Bags, Job, Result, Task
+from ..job import Bags, Job, Result
 from ..precision import widen, widened
-from . import accumulators
-from . import reference as xla
-
-dot_rows, overwrite, find, insert = xla.dot_rows, xla.overwrite, xla.find, xla.insert
+from ..task import Backend, Implementation, one_by_one
+from . import accumulators, reference
 
 
-def supports(task: Task) -> bool:
-    return isinstance(task, Job | Bags)
-
-
-def step(jobs: Sequence[Job]) -> list[Result]:
+def _step_all(jobs: Sequence[Job]) -> list[Result]:
     grads = _coalesce([job.grad for job in jobs])
     return [_step(dataclasses.replace(job, grad=g)) for job, g in zip(jobs, grads, strict=True)]
 
 
-def sum_bags(bags: Bags) -> Array:
-    if xla.are_short(bags):
-        return xla.sum_short_bags(bags)
+def _sum_bags(bags: Bags) -> Array:
+    if reference.are_short(bags):
+        return reference.sum_short_bags(bags)
     if bags.offsets is None:
-        return xla.sum_bags(bags)
-    rows, segments = xla.rows_of(bags), xla.segments_of(bags)
+        return reference.sum_bags(bags)
+    rows, segments = reference.rows_of(bags), reference.segments_of(bags)
     return jax.ops.segment_sum(rows, segments, bags.count, indices_are_sorted=True)
+
+
+BACKEND: Backend = {
+    Job: Implementation(_step_all, traced_late=True),
+    Bags: Implementation(one_by_one(_sum_bags), traced_late=True),
+}
 
 
 @jax.jit
 def _step(job: Job) -> Result:
-    return xla.step_with(accumulators.apply_rule, job)
+    return reference.step_with(accumulators.apply_rule, job)
 
 
 def _coalesce(grads: Sequence[Entries]) -> list[Entries]:
-    """`xla.coalesce` of each."""
+    """Sums the entries of each gradient by row, with as few sorts as int32 keys allow."""
     kinds: dict[object, list[int]] = {}
     for i, grad in enumerate(grads):
         if not grad.summed:
@@ -61,7 +61,7 @@ def _coalesce(grads: Sequence[Entries]) -> list[Entries]:
 
 
 def _numbered_in_int32(places: list[int], grads: Sequence[Entries]) -> Iterator[list[int]]:
-    """Batches of tables whose rows, and whose entries, can all be numbered end to end."""
+    """Yields batches of tables whose rows, and whose entries, can be numbered end to end in int32."""
     batch: list[int] = []
     total = 0
     for i in places:
@@ -75,9 +75,10 @@ def _numbered_in_int32(places: list[int], grads: Sequence[Entries]) -> Iterator[
 
 
 def _coalesce_together(parts: Sequence[Entries]) -> Iterator[Entries]:
-    """Sorts all ids as those of one table, in which each part has one more row, for its padding.
+    """Coalesces several gradients with one sort, by treating their tables as one long table.
 
-    A part's entries then keep the same stretch of the order, so its result is a static slice.
+    Each part gets one extra row in the long table, for its padding. After the sort, a part's entries
+    therefore occupy the same range of positions as before, so its result is a static slice.
     """
     first_rows = _starts([part.table_rows + 1 for part in parts])
     first_entries = _starts([len(part.ids) for part in parts])
@@ -112,13 +113,16 @@ def _coalesce_together(parts: Sequence[Entries]) -> Iterator[Entries]:
             values, slots[begin:end] - low, high - low, indices_are_sorted=True
         )
         for i in alike:
-            start, size, count = int(first_slots[i]), parts[i].slots, parts[i].table_rows
-            own = jnp.minimum(rows[start : start + size], count)
-            yield Entries(own, sums[start - low : start - low + size], count, summed=True)
+            start, size, count = int(first_slots[i]), parts[i].capacity, parts[i].table_rows
+            part_rows = jnp.minimum(rows[start : start + size], count)
+            yield Entries(part_rows, sums[start - low : start - low + size], count, summed=True)
 
 
 def _in_order(entries: Entries, order: Array, real: Array) -> Array:
-    """A row for each entry, and zeros for padding. XLA computes them inside the segment sum."""
+    """Returns each entry's row in sorted order, with zeros for padding.
+
+    XLA computes these rows inside the segment sum, and never materializes them.
+    """
     source = order if entries.source is None else entries.source[order]
     weights = None if entries.weights is None else entries.weights[order]
     return widened(expand(entries.values, jnp.where(real, source, -1), weights))

@@ -1,10 +1,10 @@
-"""The back end that defines every operation, in portable XLA. The others are tested against it."""
+"""Defines every operation in portable XLA. The other back ends are tested against this one."""
 
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +12,19 @@ from jax import Array, lax
 
 from .. import hash_table
 from ..entries import Entries, along_rows, expand
-from ..job import Bags, Job, Overwrite, Result, RowDots, Task
+from ..job import Bags, Job, Overwrite, Result, RowDots
 from ..mesh import mesh_of
 from ..precision import round_to, widen, widened
-
-find, insert = hash_table.find, hash_table.insert
-
-
-def supports(task: Task) -> bool:
-    return True
+from ..task import Backend, Implementation, one_by_one
 
 
-def step(jobs: Sequence[Job]) -> list[Result]:
-    return list(map(_step, jobs))
+def step(job: Job) -> Result:
+    """Runs a `Job`."""
+    return _step_no_rows(job) if job.grad.is_empty else _step_some_rows(job)
 
 
 def sum_bags(bags: Bags) -> Array:
+    """Runs a pooled lookup."""
     rows = rows_of(bags)
     if bags.count is None:
         return rows.sum(bags.ids.ndim - 1)
@@ -35,12 +32,13 @@ def sum_bags(bags: Bags) -> Array:
 
 
 def are_short(bags: Bags) -> bool:
+    """Says whether the bags have one size, and that is small enough for `sum_short_bags`."""
     return bags.count is None and 0 < bags.ids.shape[-1] <= 64
 
 
-@jax.jit  # So that tables of one shape are traced once.
+@jax.jit  # The cache of jit traces tables of one shape only once.
 def sum_short_bags(bags: Bags) -> Array:
-    """Adds the rows one by one. For a sum over an axis, XLA would first store them all."""
+    """Sums bags position by position, since a sum over an axis makes XLA materialize all the rows."""
 
     def rows(i: int) -> Array:
         weights = None if bags.weights is None else bags.weights[..., i]
@@ -50,25 +48,41 @@ def sum_short_bags(bags: Bags) -> Array:
 
 
 def dot_rows(dots: RowDots) -> Array:
+    """Runs a `RowDots`."""
     x, y = expand(dots.table, dots.ids, None), expand(dots.other, dots.source, None)
     inside = _inside(dots.ids, len(dots.table)) & _inside(dots.source, len(dots.other))
     return jnp.where(inside, jnp.sum(x.astype(y.dtype) * y, axis=1), 0)
 
 
 def overwrite(task: Overwrite) -> Array:
-    place = task.table.reshape(-1, *task.values.shape[1:]).at[task.ids]
-    return place.set(task.values, mode="drop", wrap_negative_indices=False).reshape(
-        task.table.shape
-    )
+    """Runs an `Overwrite`."""
+    if not task.is_worth_a_call:
+        return task.table
+    rows = task.table.reshape(-1, *task.values.shape[1:])
+    if task.distinct:
+        entries = Entries(task.ids, task.values, len(rows), summed=True)
+        return scatter(task.table, entries, task.values, add=False)
+    written = rows.at[task.ids].set(task.values, mode="drop", wrap_negative_indices=False)
+    return written.reshape(task.table.shape)
+
+
+BACKEND: Backend = {
+    Job: Implementation(one_by_one(step)),
+    Bags: Implementation(one_by_one(sum_bags)),
+    RowDots: Implementation(one_by_one(dot_rows)),
+    Overwrite: Implementation(one_by_one(overwrite)),
+    hash_table.Find: Implementation(one_by_one(hash_table.find)),
+    hash_table.Insert: Implementation(one_by_one(hash_table.insert)),
+}
 
 
 def rows_of(bags: Bags) -> Array:
-    """Each id's weighted row, or zeros."""
+    """Returns each id's weighted row in the compute dtype, with zeros for an id outside the table."""
     table, ids = bags.table, bags.ids
     if len(table) == 0:
         return jnp.zeros((*ids.shape, *table.shape[1:]), bags.dtype)
     mesh, sharding = mesh_of(table, ids), None
-    if mesh and mesh.explicit_axes:  # Whole rows go to the devices that have their ids.
+    if mesh and mesh.explicit_axes:  # Each device gets the whole rows of the ids that it holds.
         sharding = jax.NamedSharding(mesh, jax.P(*jax.typeof(ids).sharding.spec))
     rows = widened(
         table.at[ids].get(
@@ -82,7 +96,7 @@ def rows_of(bags: Bags) -> Array:
 
 
 def segments_of(bags: Bags) -> Array:
-    """The bag of each flat id. Those before the first offset get -1, and after the last `count`."""
+    """Returns the bag of each flat id: -1 before the first offset, and `count` after the last."""
     if bags.segment_ids is not None:
         return bags.segment_ids
     assert bags.offsets is not None
@@ -91,21 +105,22 @@ def segments_of(bags: Bags) -> Array:
 
 
 def coalesce(entries: Entries) -> Entries:
-    """Summed entries. Unless they came so, their padding holds zeros."""
+    """Sums entries by row. The padding holds zeros, unless the entries were summed already."""
     if entries.summed:
         return entries
     factor, entries = entries.without_common_factor()
     ids, count = entries.ids, entries.table_rows
     ids = jnp.where(_inside(ids, count), ids, count)
-    # Marking rows costs a pass over one integer a row, and sorting some twenty times that an id.
+    # Marking costs a pass over one integer a row. Sorting costs some twenty times that for each id.
     group = _group_by_marking if count <= 16 * len(ids) else _group_by_sorting
-    rows, segments = group(ids, count, entries.slots)
-    segments = jnp.where(ids < count, segments, entries.slots)
-    values = jax.ops.segment_sum(widened(entries.expanded().values), segments, entries.slots)
+    rows, segments = group(ids, count, entries.capacity)
+    segments = jnp.where(ids < count, segments, entries.capacity)
+    values = jax.ops.segment_sum(widened(entries.expanded().values), segments, entries.capacity)
     return Entries(rows, values, count, summed=True).with_common_factor(factor)
 
 
 def _group_by_sorting(ids: Array, count: int, slots: int) -> tuple[Array, Array]:
+    """Returns the distinct ids in order, padded to `slots`, and the position of each id among them."""
     # On the CPU, sorting the ids alone and searching is far faster than sorting (id, position).
     ordered = lax.sort(ids, is_stable=False)
     first = jnp.concatenate([jnp.ones(1, bool), ordered[1:] != ordered[:-1]])
@@ -114,32 +129,33 @@ def _group_by_sorting(ids: Array, count: int, slots: int) -> tuple[Array, Array]
 
 
 def _group_by_marking(ids: Array, count: int, slots: int) -> tuple[Array, Array]:
+    """Returns what `_group_by_sorting` does, by flagging each touched row of the table."""
     touched = jnp.zeros(count, bool).at[ids].set(True, mode="drop")
     rows, slot_of_row = _compact(jnp.arange(count, dtype=jnp.int32), touched, count, slots)
     return rows, slot_of_row.at[ids].get(mode="clip")
 
 
 def _compact(ids: Array, keep: Array, count: int, slots: int) -> tuple[Array, Array]:
-    """The kept ids, moved to the front, and the place of each."""
+    """Moves the kept ids to the front, and returns them with the new position of each."""
     places = jnp.cumsum(keep, dtype=jnp.int32) - 1
     padding = jnp.full(slots, count, jnp.int32)
     return padding.at[jnp.where(keep, places, slots)].set(ids, mode="drop"), places
 
 
 def read_rows(table: Array, rows: Array, table_rows: int, row_shape: tuple[int, ...]) -> Array:
-    """The rows that summed entries name. Padding reads as some row of the table."""
+    """Gathers the rows that summed entries name. Padding reads as some row of the table."""
     if len(rows) == 0 or table_rows == 0:
         return jnp.zeros((len(rows), *row_shape), table.dtype)
     if len(rows) == 1:
-        # XLA makes a slice of a gather of one row, repeats it in every consumer, and then has to
-        # copy the table to keep it for them.
+        # XLA turns a gather of one row into a slice and repeats that slice in every consumer. It
+        # then has to copy the table before writing it, so that late consumers see the old row.
         return read_rows(table, jnp.append(rows, jnp.int32(table_rows)), table_rows, row_shape)[:1]
     table = jnp.asarray(table).reshape(table_rows, *row_shape)
     return table.at[rows].get(mode="clip", indices_are_sorted=True, wrap_negative_indices=False)
 
 
 def read_operands(job: Job) -> tuple[Array | None, list[Array]]:
-    """The touched rows of the parameter, if the step reads it, and of the state."""
+    """Gathers the touched rows of the parameter, if the step reads it, and of each state array."""
     grad = job.grad
 
     def read(table: Array, row_shape: tuple[int, ...]) -> Array:
@@ -152,22 +168,30 @@ def read_operands(job: Job) -> tuple[Array | None, list[Array]]:
 
 
 def apply_rule(job: Job) -> Result:
-    """The update, with anything in its padding, and the new state, for a summed gradient."""
+    """Runs the rule on a summed gradient, and returns the update and the new state.
+
+    The padding of the update may hold anything.
+    """
     update, new = job.step(job.grad.values, *read_operands(job))
     state = (scatter(s, job.grad, n, add=False) for s, n in zip(job.state, new, strict=True))
     return Result(dataclasses.replace(job.grad, values=update), tuple(state))
 
 
 def step_with(rule_pass: Callable[[Job], Result], job: Job) -> Result:
-    """Coalesces the gradient, calls `rule_pass` as `apply_rule`, and makes the job's output."""
+    """Runs a job: coalesces the gradient, applies the rule, and makes the job's output.
+
+    Args:
+        rule_pass: `apply_rule`, or a back end's own function that computes the same.
+        job: A job whose gradient is not empty.
+
+    Returns:
+        The job's result.
+    """
     job = dataclasses.replace(job, grad=coalesce(job.grad))
     result = Result(job.grad, ()) if job.step.changes_nothing else rule_pass(job)
     update, param = result.update, job.param
     if param is not None and job.output == "add":
         return Result(_add(param, update, job.seed), result.state)
-    if param is not None and job.output == "assign":
-        written = scatter(param, update, update.values.astype(param.dtype), add=False)
-        return Result(written, result.state)
     values = (update.values if job.output == "update" else update.cleared()).astype(job.dtype)
     if job.output == "squared_norms":
         values = values.reshape(len(values), math.prod(update.row_shape))
@@ -175,9 +199,20 @@ def step_with(rule_pass: Callable[[Job], Result], job: Job) -> Result:
     return Result(dataclasses.replace(update, values=values), result.state)
 
 
-@jax.jit  # So that tables of one shape are traced once.
-def _step(job: Job) -> Result:
+@jax.jit  # The cache of jit traces tables of one shape only once.
+def _step_some_rows(job: Job) -> Result:
     return step_with(apply_rule, job)
+
+
+def _step_no_rows(job: Job) -> Result:
+    """Runs a job whose gradient has no entries, or whose rows have no width."""
+    if job.param is not None and job.writes_param:
+        return Result(jnp.asarray(job.param), job.state)
+    grad, norms = job.grad, job.output == "squared_norms"
+    ids = coalesce(grad).ids if grad.capacity else grad.ids[:0]
+    dtype = jnp.finfo(job.dtype).dtype if norms else job.dtype
+    values = jnp.zeros_like(ids, dtype, shape=(len(ids), *(() if norms else grad.row_shape)))
+    return Result(Entries(ids, values, grad.table_rows, summed=True), job.state)
 
 
 def _inside(ids: Array, count: int) -> Array:
@@ -195,7 +230,7 @@ def _add(table: Array, entries: Entries, seed: Array | None) -> Array:
 
 
 def distinct_rows(entries: Entries) -> Array:
-    """The ids of summed entries, with the padding numbered so that they are distinct and sorted."""
+    """Returns the ids of summed entries, with the padding renumbered so that all ids are distinct."""
     rows, count = entries.ids.astype(jnp.uint32), entries.table_rows
     return jnp.where(rows < count, rows, count + jnp.arange(len(rows), dtype=jnp.uint32))
 

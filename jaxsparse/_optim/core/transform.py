@@ -1,4 +1,8 @@
-"""From a rule to a transformation: whole on a dense leaf, and on the touched rows of a sparse one."""
+"""Turns a rule into an optax transformation.
+
+The transformation runs the rule on the whole of a leaf whose gradient is dense, and on the touched
+rows of a leaf whose gradient is sparse.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -16,15 +20,14 @@ from ..._compat import is_traced
 from ..._rows import SparseRows, is_sparse
 from ..._rows.bcoo import stored
 from ..._types import Hyper, Params, State, Tree, Updates
-from . import must_be_last as finality
-from .must_be_last import Final
+from .must_be_last import Final, check_unchanged, mark
 from .trees import BCOO_FOR_DENSE, Gradients, holds_bcoo, map_params, shape_of
 
 
 class SparseTransformation(optax.GradientTransformationExtraArgs):
-    """A transformation that understands SparseRows, which `lift` therefore leaves as it is."""
+    """Marks a transformation that understands SparseRows, so that `lift` leaves it unwrapped."""
 
-    # The optimizer that ends it, if that one's updates must be applied as they are.
+    # Names the transformation's last optimizer, if nothing may change that optimizer's updates.
     must_be_last: Final | None = None
 
 
@@ -34,6 +37,7 @@ def sparse_transformation(
     *,
     must_be_last: Final | None = None,
 ) -> SparseTransformation:
+    """Builds a transformation as `with_checks` does, from an `update` without extra arguments."""
     return with_checks(
         init, lambda updates, state, params, **_: update(updates, state, params), must_be_last
     )
@@ -44,9 +48,18 @@ def with_checks(
     update: Callable[..., tuple[Updates, State]],
     must_be_last: Final | None = None,
 ) -> SparseTransformation:
-    """The transformation, run on its arguments' mesh, and refusing updates that it would misread."""
-    # A BCOO gradient is for a BCOO parameter. Where `update` gets no parameters and the state has no
-    # arrays, the only sign of a dense one is that `init` has met no other kind.
+    """Builds a transformation that runs on its arguments' mesh and refuses updates it would misread.
+
+    Args:
+        init: Makes the state from the parameters.
+        update: Takes the updates, the state, the parameters and any extra keyword arguments.
+        must_be_last: Names the optimizer, if no later transformation may change its updates.
+
+    Returns:
+        The transformation.
+    """
+    # A BCOO gradient belongs to a BCOO parameter. If `update` gets no parameters and the state has no
+    # arrays, the only sign that the parameter is dense is that `init` has seen no BCOO.
     met_bcoo: set[bool] = set()
 
     def checked_init(params: Params) -> State:
@@ -64,9 +77,9 @@ def with_checks(
             )
         with _backend.use_mesh_of(updates, state, params):
             results, state = update(updates, state, params, **extra)
-        finality.check_unchanged(updates, results)
+        check_unchanged(updates, results)
         if must_be_last:
-            finality.mark(results, must_be_last)
+            mark(results, must_be_last)
         return results, state
 
     transformation = SparseTransformation(checked_init, checked_update)
@@ -75,7 +88,7 @@ def with_checks(
 
 
 class Epilogue(NamedTuple):
-    """The later members of an optimizer's chain, which run in the same pass as its rule."""
+    """Holds the weight decay and scaling that follow a rule, and run in the same pass as the rule."""
 
     scale: ArrayLike | None = None
     decay: ArrayLike | None = None
@@ -83,7 +96,7 @@ class Epilogue(NamedTuple):
 
 
 class Preconditioner(NamedTuple):
-    """The stateful start of an optimizer: optax's `scale_by_*` stage, with room for an epilogue."""
+    """Holds an optimizer's first stage, which optax calls `scale_by_*`. It also takes an epilogue."""
 
     init: Callable[[Params], State]
     update: Callable[[Updates, State, Params, Epilogue], tuple[Updates, State]]
@@ -97,14 +110,18 @@ def precondition(
     init: Mapping[str, ArrayLike] | None = None,
     dtypes: Mapping[str, DTypeLike | None] | None = None,
 ) -> Preconditioner:
-    """The stage that runs a rule, and makes and keeps the state that the rule declares.
+    """Builds the stage that runs a rule, and that makes and keeps the state which the rule declares.
 
     Args:
         rule: The rule.
-        state_type: A NamedTuple with a field for each slot, and optionally `count`, of past steps.
+        state_type: A NamedTuple with a field for each of the rule's state arrays. If it also has a
+            field `count`, that counts the past steps.
         hyper: The rule's hyperparameters, or a function of `count` that gives them.
-        init: For some slots, the first value that the user chose.
-        dtypes: For some slots, the dtype that the user chose, or None.
+        init: The initial values that the user chose, by the name of the state array.
+        dtypes: The dtypes that the user chose, likewise. None stands for the default.
+
+    Returns:
+        The stage.
     """
     slots = [
         slot._replace(
@@ -135,7 +152,18 @@ def precondition(
 def step_tree(
     step: Step, updates: Updates, params: Params, state: Sequence[Tree], epilogue: Epilogue
 ) -> tuple[Updates, list[Tree]]:
-    """The updates, and each slot's tree, after one step. All sparse leaves share one call."""
+    """Runs one step on every leaf of a tree, with one back-end call for all the sparse leaves.
+
+    Args:
+        step: The rule and its hyperparameters.
+        updates: The gradients.
+        params: The parameters, or None if the caller did not pass them.
+        state: For each of the rule's state arrays, a tree like the parameters.
+        epilogue: The weight decay and scaling that follow the rule.
+
+    Returns:
+        The updates, and the new trees of state.
+    """
     grads = Gradients(updates)
     if is_traced(updates):  # An eager step would compile again for each new value.
         step = step.noting_constants()
@@ -168,11 +196,11 @@ def step_tree(
             jobs[i] = Job(entries, leaf_step, param, leaf_state)
         else:
             results[i], new_state[i] = leaf_step(grad, param, leaf_state)
-    stepped = _backend.step_and_offer(
+    stepped = _backend.step_with_fused_results(
         list(jobs.values()), [None if weights is None else stored(weights[i]) for i in jobs]
     )
-    for (i, job), (result, offer) in zip(jobs.items(), stepped, strict=True):
-        results[i] = SparseRows._from_step(job, result, offer, shape_of(grads.leaves[i]))
+    for i, (result, fused) in zip(jobs, stepped, strict=True):
+        results[i] = SparseRows._from_step(result.update, fused, shape_of(grads.leaves[i]))
         new_state[i] = result.state
     for i, leaf_state in new_state.items():
         for table, new in zip(tables, leaf_state, strict=True):
@@ -181,7 +209,7 @@ def step_tree(
 
 
 def fresh_state(slot: Slot, params: Params) -> Tree:
-    """The slot's array for each parameter, sharded like it."""
+    """Returns a tree with one new state array for each parameter, sharded like that parameter."""
 
     def fresh(param: Array) -> Array:
         dtype = _backend.widen(jnp.result_type(param))
@@ -196,7 +224,7 @@ def fresh_state(slot: Slot, params: Params) -> Tree:
 
 
 def _as_declared(slot: Slot, tree: Tree) -> Tree:
-    """State in the type that `fresh_state` gives. Stock optax saves half-precision state as it is."""
+    """Casts state to the dtype of `fresh_state`, since stock optax saves it in half precision too."""
     if slot.dtype is None:
         return jax.tree.map(_backend.widened, tree)
     dtype = jax.dtypes.canonicalize_dtype(slot.dtype)

@@ -329,7 +329,7 @@ def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree,
             SparseRows._from_entries(result.update, mu[i].shape),
             result.state,
         )
-    leaves, _ = add_updates(leaves, changes)
+    leaves = add_updates(leaves, changes)
     new = map(structure.unflatten, (mu, nu, owed))
     return structure.unflatten(leaves), state._replace(
         **dict(zip(("mu", "nu", "owed"), new, strict=True))
