@@ -1,4 +1,9 @@
-"""What the package's jaxpr interpreters share."""
+"""Defines the classes of primitives and the helpers that the package's jaxpr interpreters share.
+
+Each class of primitive is listed here and nowhere else, so that all interpreters treat its members
+alike. Primitives are identified by name, because JAX does not export all of them and the set differs
+between its releases.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -32,6 +37,7 @@ SPLITS = frozenset({"split", "unstack"})
 # `grad` uses a copy to mark an argument that is not materialized.
 ALIASES = PLACEMENTS | RESHAPES | {"stop_gradient", "name"}
 
+# Each entry of the result depends only on the operands' entries at the same position.
 _ENTRYWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
     convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor fmuladd ge gt imag
@@ -42,7 +48,15 @@ ENTRYWISE = frozenset(_ENTRYWISE.split())
 
 
 def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-    """Runs an equation as JAX would."""
+    """Runs one equation on new operands, keeping its source line, name scope and context.
+
+    Args:
+        eqn: The equation.
+        inputs: A value for each of `eqn.invars`.
+
+    Returns:
+        The results, as a list even if the primitive has only one.
+    """
     params = eqn.primitive.get_bind_params(eqn.params)
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
@@ -54,25 +68,59 @@ def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
 
 
 def body_of(eqn: JaxprEqn) -> Program:
-    """The jaxpr that one of CALLS or REMAT runs."""
+    """Returns the jaxpr that a call runs.
+
+    Args:
+        eqn: An equation whose primitive is in `CALLS` or `REMAT`.
+
+    Returns:
+        The jaxpr, whose arguments and results match those of `eqn`.
+    """
     return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
 
 
 def portable_branch(cond: JaxprEqn) -> Program | None:
-    """If this `cond` is a `lax.platform_dependent`, its default branch, which holds no kernel."""
+    """Returns the default branch of a `lax.platform_dependent`.
+
+    All branches of such a `cond` compute the same values. The default one holds no kernel call, so it
+    is the branch that an interpreter can understand.
+
+    Args:
+        cond: A `cond` equation.
+
+    Returns:
+        The default branch, or `None` for an ordinary `cond` and for one without a default.
+    """
     platforms = cond.params.get("branches_platforms") or ()
     return cond.params["branches"][platforms.index(None)] if None in platforms else None
 
 
 def opened(jaxpr: Program) -> Jaxpr:
-    """The equations of a jaxpr that may be closed over constants."""
+    """Returns a jaxpr without its constants' values.
+
+    Args:
+        jaxpr: A `Jaxpr` or a `ClosedJaxpr`.
+
+    Returns:
+        The `Jaxpr`, which has the equations and variables.
+    """
     return getattr(jaxpr, "jaxpr", jaxpr)  # type: ignore[arg-type]
 
 
 def interpret(
     jaxpr: Program, args: Sequence[Any], run: Callable[[JaxprEqn, list[Any]], Sequence[Any]] = bind
 ) -> list[Any]:
-    """Evaluates a jaxpr, calling `run(eqn, inputs)` for each equation."""
+    """Evaluates a jaxpr with a custom rule for its equations.
+
+    Args:
+        jaxpr: The program.
+        args: A value for each argument, of whatever type `run` understands.
+        run: Called as `run(eqn, inputs)` for each equation in order, and returns that equation's
+            results. Literals and constants reach it as plain arrays or numbers.
+
+    Returns:
+        The value of each output.
+    """
     inner = opened(jaxpr)
     values = dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
     values.update(zip(inner.invars, args, strict=True))
@@ -86,7 +134,16 @@ def interpret(
 
 
 def ancestors(jaxpr: Program, outputs: Sequence[Atom], effects: bool = False) -> list[JaxprEqn]:
-    """The equations that `outputs` depend on, and with `effects` those that side effects do."""
+    """Finds the equations that some outputs depend on.
+
+    Args:
+        jaxpr: The program. Its inner jaxprs are not searched.
+        outputs: Variables of the program.
+        effects: Whether to include equations with side effects, and all that those depend on.
+
+    Returns:
+        The equations, last first.
+    """
     needed, found = set(map(id, outputs)), []
     for eqn in reversed(opened(jaxpr).eqns):
         if (effects and eqn.effects) or any(id(var) in needed for var in eqn.outvars):
@@ -96,31 +153,53 @@ def ancestors(jaxpr: Program, outputs: Sequence[Atom], effects: bool = False) ->
 
 
 def run_live(closed: ClosedJaxpr, outputs: int) -> list[jax.Array]:
-    """The first outputs of a jaxpr without arguments. What they do not need is not built."""
+    """Evaluates the first outputs of a jaxpr, skipping the equations that they do not need.
+
+    Args:
+        closed: A program without arguments.
+        outputs: How many of its leading outputs to compute.
+
+    Returns:
+        Those outputs.
+    """
     inner = opened(closed)
     wanted = [i < outputs for i in range(len(inner.outvars))]
     live, _ = partial_eval.dce_jaxpr(inner, wanted, instantiate=True)
     traced = any(isinstance(x, jax.core.Tracer) for x in closed.consts)
     if traced or not any(eqn.primitive.name in CONTROL_FLOW for eqn in live.eqns):
         return jax.core.eval_jaxpr(live, closed.consts)
-    # These loops and branches are new at every call, and JAX would keep each one's executable. That
-    # of a function which is dropped at once goes with it.
+    # Every eager call traces new loops and branches. Run one by one, each would leave an executable in
+    # JAX's cache for good. The executable of a temporary jitted function is freed with the function.
     return jax.jit(lambda consts: jax.core.eval_jaxpr(live, consts))(closed.consts)
 
 
 def without_dead_code(compute: Callable[[], Tree]) -> Tree:
-    """The result of `compute`, whose unused values are not built, even outside jit."""
+    """Calls a function without computing the values that its result does not need.
+
+    The interpreters trace a table-sized dense form of an array beside its sparse form. Under jit XLA
+    drops whichever goes unused, but an eager call would compute both. Tracing the function first and
+    removing its dead code gives eager calls the same saving.
+
+    Args:
+        compute: A traceable function of no arguments.
+
+    Returns:
+        The result of `compute()`.
+    """
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
     return jax.tree.unflatten(jax.tree.structure(shapes), run_live(closed, len(closed.out_avals)))
 
 
 def source_line(eqn: JaxprEqn) -> str:
+    """Returns the line of user code that made `eqn`, or an empty string if it has none."""
     return source_info_util.summarize(eqn.source_info)
 
 
 def shape_of(atom: Atom) -> tuple[int, ...]:
+    """Returns the shape of a variable or literal."""
     return tuple(atom.aval.shape)  # type: ignore[attr-defined]
 
 
 def dtype_of(atom: Atom) -> jax.numpy.dtype:
+    """Returns the dtype of a variable or literal."""
     return atom.aval.dtype  # type: ignore[attr-defined]

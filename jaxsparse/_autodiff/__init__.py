@@ -1,4 +1,4 @@
-"""Sparse gradients of unchanged models."""
+"""Finds the lookups in an unchanged model, to give sparse gradients and the rows that it reads."""
 
 from .bag import embedding_bag
 from .grad import grad, value_and_grad

@@ -1,4 +1,4 @@
-"""Pooled lookups."""
+"""Defines `embedding_bag`, which looks up rows and pools each bag of them into one row."""
 
 import dataclasses
 import operator
@@ -31,25 +31,31 @@ def embedding_bag(
     offsets: Integers | None = None,
     padding_id: int | None = None,
 ) -> Array:
-    """Looks up rows and pools them, over the last axis of `ids`, between offsets or by segment.
+    """Looks up rows and pools them: over the last axis of `ids`, between offsets, or by segment.
 
-    Id -1 is padding: it is neither counted nor touched, and an empty bag gives zeros. Any other id
-    outside the table raises `IndexError` in a list or a NumPy array, and in a JAX array makes its bag
-    NaN, as in `jnp.take`. Half precision is pooled in float32 and rounded once.
+    Id -1 is padding: it is not counted and touches no row, and an empty bag gives zeros. Any other id
+    outside the table raises `IndexError` if `ids` is a list or a NumPy array. In a JAX array such an id
+    makes its bag NaN, as in `jnp.take`. Half precision is pooled in float32 and rounded once.
 
-    On the CPU's kernels, no combiner but `max` stores a row for each id, here or in `jaxsparse.grad`.
+    On the CPU's kernels only `max` materializes a row for each id. The other combiners do not, either
+    here or in the gradient from `jaxsparse.grad`.
 
     Args:
-        table: `[rows, ...]`.
-        ids: Integers, `[..., bag]`, or `[n]` with `offsets` or `segment_ids`.
+        table: Floats, of shape `[rows, ...]`.
+        ids: Integers, of shape `[..., bag]`, or `[n]` with `offsets` or `segment_ids`.
         weights: A factor for each id's row, in the shape of `ids`.
-        combiner: `sum`; `mean`, over Σ weight; `sqrtn`, over √Σ weight²; or `max`.
-        segment_ids: The bag of each id, in any order. One outside the bags is padding.
-        num_segments: The number of bags, which jit needs to be told.
-        offsets: `[bags + 1]`, ascending: bag i is `ids[offsets[i]:offsets[i + 1]]`. Ids in no bag are
-            padding, so batches can keep one size. Offsets that decrease or lie outside the ids raise
-            `ValueError`, or if they are traced make every bag NaN.
-        padding_id: An id that is padding as -1 is.
+        combiner: `"sum"` adds the weighted rows, `"mean"` divides that sum by Σ weight, and `"sqrtn"`
+            divides it by √Σ weight². `"max"` takes the largest value in each column.
+        segment_ids: The bag of each id, in any order. An id whose segment is no bag is padding.
+        num_segments: The number of bags. It is required if `segment_ids` is traced.
+        offsets: `[bags + 1]` ascending positions: bag i is `ids[offsets[i]:offsets[i + 1]]`. Ids in no
+            bag are padding, so batches can keep one size. Offsets that decrease or lie outside the ids
+            raise `ValueError`, or make every bag NaN if they are traced.
+        padding_id: A further id to treat as padding, like -1.
+
+    Returns:
+        One row for each bag, in the table's dtype. The shape is `[*ids.shape[:-1], *table.shape[1:]]`,
+        or `[bags, *table.shape[1:]]` with `offsets` or `segment_ids`.
 
     >>> table = jnp.array([[1.0], [3.0]])
     >>> jaxsparse.embedding_bag(table, [[0, 1], [1, -1], [-1, -1]], combiner="mean").tolist()
@@ -66,7 +72,8 @@ def embedding_bag(
         factors = widened(factors).astype(jnp.finfo(_backend.widen(table.dtype)).dtype)
     bags, valid = Bags(table, _row_ids(given, len(table), padding_id), factors), None
     with _backend.use_mesh_of(bags):
-        if offsets is not None or segment_ids is not None:  # A bag may span devices.
+        if offsets is not None or segment_ids is not None:
+            # Such a bag may span devices, so the ids' sharding says nothing about the result's.
             offsets, segment_ids = map(_backend.untyped, (offsets, segment_ids))
             bags = Bags(table, _backend.untyped(bags.ids), _backend.untyped(factors))
         if offsets is not None:
@@ -78,13 +85,13 @@ def embedding_bag(
         elif num_segments is not None:
             raise ValueError("num_segments was given without segment_ids. Pass both, or neither.")
         pooled = _maximum(bags) if combiner == "max" else _combined(bags, combiner)
-        wild = _reduce(bags, (bags.ids < -1) | (bags.ids >= len(table)), maximum=True)
-        spoiled = wild if valid is None else wild | ~valid
-        return jnp.where(along_rows(spoiled, pooled), jnp.nan, pooled).astype(table.dtype)
+        outside = _reduce(bags, (bags.ids < -1) | (bags.ids >= len(table)), maximum=True)
+        invalid = outside if valid is None else outside | ~valid
+        return jnp.where(along_rows(invalid, pooled), jnp.nan, pooled).astype(table.dtype)
 
 
 def _row_ids(ids: Array | np.ndarray, count: int, padding_id: int | None) -> Array:
-    """int32 ids, with -1 for all padding."""
+    """Converts ids to int32 with -1 for all padding, and checks the range of NumPy ids."""
     if padding_id is not None:
         limits, padding_id = jnp.iinfo(ids.dtype), operator.index(padding_id)
         padding_id = padding_id if limits.min <= padding_id <= limits.max else None
@@ -99,12 +106,13 @@ def _row_ids(ids: Array | np.ndarray, count: int, padding_id: int | None) -> Arr
 
 
 def _between_offsets(bags: Bags, offsets: Array | np.ndarray) -> tuple[Bags, Array]:
-    """The bags, and whether the offsets are sound."""
+    """Returns the bags that `offsets` delimits, and a scalar that says if the offsets are valid."""
     size = bags.ids.size
     if bags.ids.ndim != 1 or offsets.ndim != 1 or len(offsets) == 0:
         raise ValueError(
             f"ids has shape {bags.ids.shape} and offsets {offsets.shape}, but both must be flat, "
-            "with one offset more than there are bags. Use ids.reshape(-1), and end with its length."
+            "with one offset more than there are bags. Pass ids.reshape(-1), and end the offsets "
+            "with the number of ids."
         )
     if not is_traced(offsets):
         _check_offsets(np.asarray(offsets), size)
@@ -116,14 +124,18 @@ def _between_offsets(bags: Bags, offsets: Array | np.ndarray) -> tuple[Bags, Arr
 
 
 def _by_segment(bags: Bags, segments: Array | np.ndarray, count: int | None) -> Bags:
+    """Returns the bags that `segments` assigns, with the ids of no bag turned into padding."""
     if bags.ids.ndim != 1 or segments.shape != bags.ids.shape:
         raise ValueError(
             f"ids has shape {bags.ids.shape} and segment_ids {segments.shape}, but both must be "
-            "flat and equally long. Use reshape(-1)."
+            "flat and equally long. Flatten both with reshape(-1)."
         )
     if count is None:
         if is_traced(segments):
-            raise ValueError("Traced segment_ids cannot set the result's shape. Pass num_segments.")
+            raise ValueError(
+                "segment_ids is traced, so the number of bags cannot be read from it. "
+                "Pass num_segments."
+            )
         count = int(np.max(np.asarray(segments), initial=-1)) + 1
     if isinstance(segments, np.ndarray):
         segments = np.where(segments < count, segments.astype(np.int64), -1).clip(-1)
@@ -133,7 +145,7 @@ def _by_segment(bags: Bags, segments: Array | np.ndarray, count: int | None) -> 
 
 
 def _reduce(bags: Bags, x: Array, maximum: bool = False) -> Array:
-    """Each bag's sum or maximum of `x`, which has a number or a row for each id."""
+    """Returns each bag's sum or maximum of `x`, which has a number or a row for each id."""
     if bags.count is not None:
         reduce = jax.ops.segment_max if maximum else jax.ops.segment_sum
         return reduce(x, _backend.segments_of(bags), bags.count)
@@ -144,18 +156,21 @@ def _reduce(bags: Bags, x: Array, maximum: bool = False) -> Array:
 
 
 def _maximum(bags: Bags) -> Array:
+    """Returns the entrywise maximum of each bag's rows, or zeros for an empty bag."""
     rows, real = _backend.rows_of(bags), bags.ids != -1
     pooled = _reduce(bags, jnp.where(along_rows(real, rows), rows, -jnp.inf), maximum=True)
     return jnp.where(along_rows(_reduce(bags, real, maximum=True), pooled), pooled, 0)
 
 
 def _combined(bags: Bags, combiner: str) -> Array:
+    """Pools by `sum`, `mean` or `sqrtn`. A bag whose divisor is zero gives zeros."""
     if combiner == "sum":
         return _sum(bags)
     real, dtype = bags.ids != -1, jnp.finfo(bags.dtype).dtype
     factors = jnp.where(real, 1 if bags.weights is None else bags.weights, 0).astype(dtype)
     if bags.weights is not None:
-        # Neither result changes if a bag's weights are scaled, and so their squares stay in range.
+        # Scaling all the weights of a bag changes neither `mean` nor `sqrtn`. Dividing them by the
+        # largest keeps their squares from overflowing or underflowing.
         scale = lax.stop_gradient(_reduce(bags, jnp.abs(factors), maximum=True))
         factors /= _for_each_id(bags, jnp.where(scale > 0, scale, 1))
         bags = dataclasses.replace(bags, weights=factors)
@@ -167,6 +182,7 @@ def _combined(bags: Bags, combiner: str) -> Array:
 
 
 def _sum(bags: Bags) -> Array:
+    """Returns the weighted sum of each bag's rows."""
     if bags.table.ndim <= 2 or bags.table.size == 0 or _backend.mesh_of(bags):
         return _backend.sum_bags(bags)
     matrix = bags.table.reshape(len(bags.table), -1)  # Only a matrix's gradient stays factored.
@@ -174,6 +190,7 @@ def _sum(bags: Bags) -> Array:
 
 
 def _for_each_id(bags: Bags, x: Array) -> Array:
+    """Spreads one number for each bag so that it broadcasts against the ids."""
     if bags.count is None:
         return x[..., None]
     return (
@@ -183,8 +200,10 @@ def _for_each_id(bags: Bags, x: Array) -> Array:
 
 def _check_offsets(offsets: np.ndarray, size: int) -> None:
     if offsets.min() < 0 or offsets.max() > size:
-        wild = offsets.min() if offsets.min() < 0 else offsets.max()
-        raise ValueError(f"offsets holds {wild}, but there are {size} ids. Use 0 to {size}.")
+        outside = offsets.min() if offsets.min() < 0 else offsets.max()
+        raise ValueError(
+            f"offsets holds {outside}, but there are {size} ids. Keep every offset from 0 to {size}."
+        )
     if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
         at = falls[0]
         raise ValueError(
@@ -200,7 +219,7 @@ def _check_shapes(table: Array, ids: Array | np.ndarray, weights: Array | None) 
             "The order is embedding_bag(table, ids)."
         )
     if ids.ndim == 0:
-        raise ValueError("ids is a scalar, but its last axis is the bag. Pass ids[None].")
+        raise ValueError("ids is a scalar, but needs a last axis to pool over. Pass ids[None].")
     if weights is not None and weights.shape != ids.shape:
         raise ValueError(
             f"weights has shape {weights.shape}, but ids has shape {ids.shape}. "

@@ -1,4 +1,9 @@
-"""grad and value_and_grad."""
+"""Defines `grad` and `value_and_grad`, which return `SparseRows` for tables that are looked up.
+
+JAX traces the ordinary dense gradient. The interpreter in `sparsity/` then replays that jaxpr, and also
+describes each array as a sum of scattered rows where it can. A leaf's gradient is returned in that form
+if it has one, and the dense form becomes dead code.
+"""
 
 import dataclasses
 import functools
@@ -20,7 +25,7 @@ from .._rows import SparseRows
 from .._rows.bcoo import is_bcoo, stored, with_data
 from .._types import Mask, Params, Tree, TreeDef, Updates
 from .ordering import order_reads_before_writes
-from .sparsity import rules  # noqa: F401  Importing them registers them.
+from .sparsity import rules  # noqa: F401  Importing the rules registers them.
 from .sparsity.interpreter import evaluate_gradient
 from .sparsity.uses import Uses, uses_of
 from .sparsity.values import LARGE, Dense, ScatterSum, Value, is_zero, to_entries
@@ -33,21 +38,29 @@ def value_and_grad(
     *,
     sparse: Mask = None,
 ) -> Callable[..., tuple[Any, Any]]:
-    """`jax.value_and_grad`, in which a leaf that is only looked up has a `SparseRows` gradient.
+    """Works like `jax.value_and_grad`, but gives `SparseRows` for leaves that are only looked up.
 
-    No table-sized gradient is built for such a leaf. Lookups keep JAX's meaning, so `table[-1]` is
-    the last row. A leaf that is unused, or read only by static slices, stays dense. One that is
-    looked up but gets no gradient, as under `stop_gradient`, has an empty one. One that is looked up
-    but also used whole is dense, with a warning. A `BCOO` leaf's gradient is a `BCOO` with
-    the same indices.
+    No table-sized gradient is built for such a leaf. Lookups keep JAX's meaning, so `table[-1]` is the
+    last row. The form of a leaf's gradient depends on how `fun` uses the leaf:
+
+    * Only looked up: a `SparseRows`.
+    * Looked up but given no gradient, as under `stop_gradient`: an empty `SparseRows`.
+    * Looked up and also used whole: dense, with a warning.
+    * Unused, only used whole, or read only by static slices: dense.
+    * A `BCOO` leaf: a `BCOO` with the same indices.
 
     Args:
         fun: A function that `jax.jit` can trace, with a scalar result.
-        argnums: The argument or arguments to differentiate.
+        argnums: The position or positions of the arguments to differentiate.
         has_aux: Whether `fun` returns `(loss, aux)`.
-        sparse: A tree of booleans like the differentiated arguments, a prefix of one, or a function
-            of them that gives one. `False` keeps a leaf dense. `True` makes a dense use an error.
-            `None` leaves the choice as above.
+        sparse: Overrides the form of each leaf's gradient. It is a tree of booleans like the
+            differentiated arguments, a prefix of such a tree, or a function of those arguments that
+            returns one. `False` keeps a gradient dense. `True` makes it sparse, and raises `ValueError`
+            if the leaf is used whole. `None` chooses automatically.
+
+    Returns:
+        A function with the arguments of `fun` that returns `(loss, grads)`, or `((loss, aux), grads)`
+        with `has_aux`.
 
     >>> loss, grad = jaxsparse.value_and_grad(lambda t, ids: t[ids].sum())(
     ...     jnp.ones((1000, 4)), jnp.array([7, 7])
@@ -65,7 +78,21 @@ def grad(
     *,
     sparse: Mask = None,
 ) -> Callable[..., Any]:
-    """`jax.grad`, with sparse gradients as in `value_and_grad`.
+    """Works like `jax.grad`, but gives `SparseRows` for leaves that are only looked up.
+
+    `value_and_grad` describes which leaves get which form of gradient.
+
+    Args:
+        fun: A function that `jax.jit` can trace, with a scalar result.
+        argnums: The position or positions of the arguments to differentiate.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+        sparse: Overrides the form of each leaf's gradient. It is a tree of booleans like the
+            differentiated arguments, a prefix of such a tree, or a function of those arguments that
+            returns one. `False` keeps a gradient dense. `True` makes it sparse, and raises `ValueError`
+            if the leaf is used whole. `None` chooses automatically.
+
+    Returns:
+        A function with the arguments of `fun` that returns `grads`, or `(grads, aux)` with `has_aux`.
 
     >>> jaxsparse.grad(lambda t: t[jnp.array([2, 2])].sum())(jnp.ones(3)).to_dense().tolist()
     [0.0, 0.0, 2.0]
@@ -80,8 +107,12 @@ def _differentiated(
     sparse: Mask,
     with_value: bool,
 ) -> Callable[..., Any]:
+    """Builds the function that `grad` or, if `with_value` is set, `value_and_grad` returns."""
     if not callable(fun):
-        raise TypeError(f"fun is a {type(fun).__name__}. Pass the loss function, not its result.")
+        raise TypeError(
+            f"fun is a {type(fun).__name__}, which cannot be called. Pass the loss function, not its "
+            "result."
+        )
     single = not isinstance(argnums, Sequence)
     numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     warned: set[str] = set()
@@ -110,9 +141,14 @@ def _differentiated(
 def _differentiate(
     loss: Callable[[Params], Tree], params: Params, sparse: Mask, with_value: bool, warned: set[str]
 ) -> tuple[Array | None, Tree, Updates]:
+    """Returns `(value, aux, grads)` of a loss that returns `(value, aux)`.
+
+    The value is `None` unless `with_value` is set. `warned` holds the names of the leaves that have
+    already had a warning, and is added to.
+    """
     structure: TreeDef
     pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_bcoo)
-    leaves, wishes = [leaf for _, leaf in pairs], _wishes(sparse, params)
+    leaves, requests = [leaf for _, leaf in pairs], _sparse_requests(sparse, params)
     aux_leaves: list[Any] = []
     aux_structure: list[Any] = []
 
@@ -123,11 +159,15 @@ def _differentiate(
         )
 
     def flat_loss(arrays: list[Array]) -> tuple[Array, list[Array]]:
-        # A copy is free, and keeps it known that the argument is only a formula.
-        arrays = [x if kept else jnp.copy(x) for x, kept in zip(arrays, in_memory, strict=True)]
+        # Every argument of this trace looks materialized to `is_stored`. A copy, which XLA removes,
+        # marks those that are not, so that no kernel forces a computed table into memory.
+        arrays = [x if kept else jnp.copy(x) for x, kept in zip(arrays, materialized, strict=True)]
         result = loss(rebuilt(arrays))
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError("With has_aux=True, fun must return a pair: (loss, aux).")
+            raise TypeError(
+                f"fun returned a {type(result).__name__} that is not a pair, but has_aux is True. "
+                "Return (loss, aux), or leave has_aux out."
+            )
         # Auxiliary output may hold things that are not arrays, so only traced ones go through JAX.
         aux_leaves[:], aux_structure[:] = (
             jax.tree.leaves(result[1]),
@@ -136,19 +176,19 @@ def _differentiate(
         return result[0], [x for x in aux_leaves if is_traced(x)]
 
     arrays = [stored(leaf) for leaf in leaves]
-    in_memory = list(map(is_stored, arrays))
+    materialized = list(map(is_stored, arrays))
     program = jax.make_jaxpr(jax.value_and_grad(flat_loss, has_aux=True))(arrays)
     uses = uses_of(program)
 
     def compute() -> tuple[list[Array | None], list[Array | Entries]]:
         first_grad = len(program.out_avals) - len(leaves)
         results = evaluate_gradient(program, [Value(x, Dense()) for x in arrays], first_grad)
-        # Left in, a loss that is not returned would still be computed, to be ordered.
+        # `grad` drops the loss here. Otherwise the ordering below would keep its computation alive.
         outputs = [x.array if i or with_value else None for i, x in enumerate(results[:first_grad])]
         grads = [
-            result.array if is_bcoo(leaf) else _choose(path, result, use, wish, warned)
-            for (path, leaf), result, use, wish in zip(
-                pairs, results[first_grad:], uses, wishes, strict=True
+            result.array if is_bcoo(leaf) else _gradient_form(path, result, use, request, warned)
+            for (path, leaf), result, use, request in zip(
+                pairs, results[first_grad:], uses, requests, strict=True
             )
         ]
         tables = {i: g for i, g in enumerate(grads) if isinstance(g, Entries)}
@@ -169,13 +209,21 @@ def _differentiate(
     return jax.tree.map(jnp.asarray, value), aux_structure[0].unflatten(aux), rebuilt(grads)
 
 
-def _choose(
-    path: jax.tree_util.KeyPath, result: Value, uses: Uses, wish: bool | None, warned: set[str]
+def _gradient_form(
+    path: jax.tree_util.KeyPath, result: Value, uses: Uses, request: bool | None, warned: set[str]
 ) -> Array | Entries:
-    """The form in which a leaf's gradient is returned."""
+    """Returns a leaf's gradient as dense or as `Entries`, and warns if its cost follows the table.
+
+    Args:
+        path: The leaf's path, for messages.
+        result: The gradient and what is known of its sparsity.
+        uses: What the forward pass does with the leaf.
+        request: The leaf's entry in the `sparse` argument.
+        warned: The names of the leaves that have already had a warning.
+    """
     array, sparsity = result.array, result.sparsity
     looked_up = sparsity.looked_up or (is_zero(sparsity) and uses.looked_up)
-    if wish is False or (wish is None and not looked_up):
+    if request is False or (request is None and not looked_up):
         return array
     name = jax.tree_util.keystr(path) or "the argument"
 
@@ -192,30 +240,33 @@ def _choose(
         ]
         if array.size >= LARGE and (cause := next(filter(None, causes), None)):
             warn_once(
-                f"The gradient of {name} is sparse, but its cost follows the table, much of which is "
-                f"computed or selected{_where(cause)} before rows are looked up. Look rows up first, "
-                "and in one step: f(table[ids]) for f(table)[ids], table[a[b]] for table[a][b]."
+                f"The gradient of {name} is sparse, but its cost follows the table's size: much of "
+                f"the table is computed or selected{_location(cause)} before rows are looked up. "
+                "Look rows up first, and only once: write f(table[ids]) in place of f(table)[ids], "
+                "and table[a[b]] in place of table[a][b]."
             )
         return entries
-    use = _where(sparsity.cause if isinstance(sparsity, Dense) else None)
-    if wish:
+    use = _location(sparsity.cause if isinstance(sparsity, Dense) else None)
+    if request:
         raise ValueError(
-            f"sparse=True was asked for {name}, but it is used whole{use}. Use only rows that are "
+            f"sparse is True for {name}, but that leaf is used whole{use}. Use only rows that are "
             "looked up, also in penalties, or pass sparse=False for this leaf."
         )
     warn_once(
         f"The gradient of {name} is dense, so its optimizer will step every row: it is looked "
         f"up, but also used whole{use}. Use only rows that are looked up, also in penalties, or "
-        "pass sparse=False for this leaf to accept it."
+        "pass sparse=False for this leaf to accept a dense gradient."
     )
     return array
 
 
-def _where(cause: JaxprEqn | None) -> str:
+def _location(cause: JaxprEqn | None) -> str:
+    """Returns " at file:line (`primitive`)" for a message, or nothing if the cause is unknown."""
     return f" at {_jaxprs.source_line(cause)} (`{cause.primitive.name}`)" if cause else ""
 
 
-def _wishes(sparse: Mask, params: Params) -> list[bool | None]:
+def _sparse_requests(sparse: Mask, params: Params) -> list[bool | None]:
+    """Expands the `sparse` argument to one entry for each leaf of `params`."""
     flags = spread_mask(sparse, params, "sparse")
     return [None if flag is None or is_bcoo(flag) else bool(flag) for flag in flags]
 

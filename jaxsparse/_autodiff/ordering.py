@@ -1,11 +1,12 @@
-"""Making a table's write wait for every read of it.
+"""Makes the write of a table wait for every read of that table.
 
-XLA updates a donated table in place only if each read provably comes before the write, and only a
-data dependence is proof. Usually the gradient is one. But a loss that is linear in the rows, or an
-auxiliary output, reads rows that the gradient does not need, and XLA then copies the whole table.
+XLA updates a donated table in place only if each read provably comes before the write, and only a data
+dependence is proof. Usually the gradient is such a dependence. But a loss that is linear in the rows,
+or an auxiliary output, reads rows that the gradient does not need, and XLA then copies the whole table.
 
-Depending on the loss is not enough, since XLA repeats a cheap read inside each of its consumers.
-Everything that leaves `value_and_grad` has to be stored before the gradient's ids exist.
+Making the gradient depend on the loss is not enough, since XLA repeats a cheap read inside each of its
+consumers. Everything that leaves `value_and_grad` has to be materialized before the gradient's ids
+exist.
 """
 
 import functools
@@ -23,10 +24,17 @@ _Operands = tuple[Array, list[Array]]
 
 
 def order_reads_before_writes(sampled: Tree, rest: Tree) -> tuple[Array, tuple[Tree, Tree]]:
-    """Returns `(token, (sampled, rest))`, where `token` is a `False` that depends on every array.
+    """Materializes arrays, and returns a token that depends on all of them.
 
-    Mixing `token` into the gradient's ids is the proof that XLA needs. It is computed from one
-    element of each array in `sampled`, so that it is no constant unless they all are.
+    Mixing the token into the gradient's ids gives XLA the proof that it needs.
+
+    Args:
+        sampled: A tree of arrays to materialize. The token is computed from one element of each, so XLA
+            cannot fold it to a constant unless they are all constants.
+        rest: A tree of further arrays to materialize.
+
+    Returns:
+        `(token, (sampled, rest))`, with the trees' values unchanged. The token is always `False`.
     """
     leaves, structure = jax.tree.flatten((sampled, rest))
     places = [i for i, x in enumerate(leaves) if _is_number(x)]
@@ -47,6 +55,7 @@ def _is_number(x: Array) -> bool:
 
 @jax.custom_jvp
 def _order(samples: list[Array], arrays: list[Array]) -> _Operands:
+    """Returns a `False` that XLA cannot fold, and `arrays`, all from behind one barrier."""
     floats = (jnp.real(x).astype(jnp.float32) for x in samples)
     token = functools.reduce(operator.or_, ((x < 0) & (x > 1) for x in floats), jnp.bool_(False))
     # Inside shard_map, the token must not make a gradient that is the same everywhere vary.
@@ -63,14 +72,16 @@ def _(primals: tuple, tangents: tuple) -> tuple:
 
 def _barrier(operands: _Operands) -> _Operands:
     # Inside shard_map, a barrier types all its operands as varying wherever one of them does.
+    # That would change their types, so operands that differ go without a barrier.
     alike = len(set(map(varying_axes, jax.tree.leaves(operands)))) == 1
     return lax.optimization_barrier(operands) if alike else operands
 
 
 def _empty_loop(operands: _Operands) -> _Operands:
-    """A loop that never runs.
+    """Passes the operands through a loop that never runs, as a barrier for the CPU.
 
-    On the CPU, XLA drops barriers before it fuses. It cannot drop a loop that changes its carry.
+    On the CPU, XLA drops optimization barriers before it fuses. It cannot drop a loop whose body
+    changes its carry, and it does not know that the token, the loop's condition, is false.
     """
 
     def flip(x: Array) -> Array:

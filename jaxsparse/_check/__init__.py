@@ -1,7 +1,8 @@
-"""Finding out, without running a step, whether its cost follows the batch.
+"""Finds out, without running a step, whether its cost follows the batch or the table.
 
-The jaxpr says what the step asks for, and where in the source (traced.py). Only the compiled program
-says what XLA made of that, such as a copy or a cast that it did not fold away (compiled.py).
+Two sources are needed. The jaxpr shows what the step computes, and at which source line (`traced.py`).
+Only the compiled program shows what XLA made of that, such as a copy or a cast that it did not fuse
+away (`compiled.py`). `problems.py` turns both into messages.
 """
 
 from .report import check_step

@@ -1,6 +1,7 @@
-"""Following each argument's buffer through the compiled program, to find the passes over it.
+"""Answers the question: which passes does the compiled program make over each argument's buffer?
 
-Shapes would not do: an output layer or a batch may be as large as a table, and be none.
+It follows each parameter through the instructions of XLA's output. Looking for table-sized shapes would
+not do, because an output layer or a batch may be as large as a table.
 """
 
 import dataclasses
@@ -14,28 +15,42 @@ from .sizes import Shape, spans_rows
 
 @dataclasses.dataclass
 class Buffer:
-    """What becomes of one parameter of the program, on one device."""
+    """Holds what happens to one parameter of the compiled program, on one device.
+
+    Attributes:
+        shape: The parameter's shape on that device.
+        overwritten: Whether a result of the program reuses the parameter's buffer.
+        on_kernels: Whether one of this package's kernels takes the parameter.
+        stores: The instructions that materialize a table-sized array from the parameter.
+        reads: The instructions that read all of the parameter, such as reductions.
+    """
 
     shape: Shape
     overwritten: bool
     on_kernels: bool = False
-    stores: list[Instruction] = dataclasses.field(
-        default_factory=list
-    )  # Each fills an array like it.
-    reads: list[Instruction] = dataclasses.field(default_factory=list)  # Each reads all of it.
+    stores: list[Instruction] = dataclasses.field(default_factory=list)
+    reads: list[Instruction] = dataclasses.field(default_factory=list)
 
 
 class _Source(NamedTuple):
-    """A parameter that an array comes from."""
+    """Names a parameter of which an array is a table-sized function.
+
+    Attributes:
+        parameter: The parameter's number.
+        pending: The first instruction that computed on the parameter since it was last materialized.
+            Inside a fusion that costs nothing if only a lookup follows, so it is recorded only once its
+            result leaves the fusion.
+    """
 
     parameter: int
-    # In a fusion, the first instruction to compute on it. That costs nothing if only a lookup follows.
     pending: Instruction | None = None
 
 
+# The sources of an array, or of each member of a tuple.
 _Value: TypeAlias = "frozenset[_Source] | tuple[_Value, ...]"
 _NOTHING: frozenset[_Source] = frozenset()
 
+# These are classes of HLO opcodes. `_FREE` and `_WRITES` return their first operand's buffer.
 _FREE = {"bitcast", "opt-barrier", "add-dependency"}
 _WRITES = {"scatter", "dynamic-update-slice"}
 _PIECES = {"gather", "dynamic-slice", "slice"}
@@ -43,6 +58,7 @@ _REDUCTIONS = {"reduce", "reduce-window", "dot", "convolution", "broadcast", "ff
 
 
 def buffers(text: str) -> list[Buffer]:
+    """Returns a `Buffer` for each parameter, in order, given the text of a compiled program."""
     module = hlo.parse(text)
     entry = module.computations[module.entry].instructions
     shapes = {int(x.arguments): x.shape for x in entry if x.opcode == "parameter"}
@@ -54,11 +70,14 @@ def buffers(text: str) -> list[Buffer]:
 
 @dataclasses.dataclass(frozen=True)
 class _Walk:
+    """Follows the parameters through one computation, which is a fusion's if `fused` is set."""
+
     module: hlo.Module
     buffers: list[Buffer]
     fused: bool
 
     def run(self, name: str, inputs: Sequence[_Value]) -> _Value:
+        """Walks the named computation, and returns the sources of its result."""
         computation = self.module.computations[name]
         values: dict[str, _Value] = {}
         for x in computation.instructions:
@@ -66,10 +85,11 @@ class _Walk:
                 values[x.name] = inputs[int(x.arguments)]
             else:
                 value = self._step(x, [values.get(operand, _NOTHING) for operand in x.operands])
-                values[x.name] = value if self.fused else self._stored(value)
+                values[x.name] = value if self.fused else self._materialized(value)
         return values[computation.root]
 
     def _step(self, x: Instruction, inputs: list[_Value]) -> _Value:
+        """Returns the sources of one instruction's result, and records whole reads."""
         if not (sources := _flat(tuple(inputs))):
             return _NOTHING
         if x.opcode == "tuple":
@@ -98,14 +118,16 @@ class _Walk:
         return frozenset(_Source(s.parameter, s.pending or x) for s in sources)
 
     def _kernel(self, x: Instruction, inputs: list[_Value]) -> _Value:
+        """Marks a kernel's operands, and passes their sources on to the results that overwrite them."""
         for source in _flat(tuple(inputs)):
             self.buffers[source.parameter].on_kernels = True
         results = {result: inputs[operand] for result, operand in x.aliases().items()}
         return results.get(None, tuple(results.get(i, _NOTHING) for i in range(x.type.count("["))))
 
-    def _stored(self, value: _Value) -> _Value:
+    def _materialized(self, value: _Value) -> _Value:
+        """Records the pending instructions of a value that is written to memory, and clears them."""
         if isinstance(value, tuple):
-            return tuple(map(self._stored, value))
+            return tuple(map(self._materialized, value))
         for source in value:
             if source.pending:
                 self.buffers[source.parameter].stores.append(source.pending)
@@ -113,10 +135,12 @@ class _Walk:
 
 
 def _flat(value: _Value) -> frozenset[_Source]:
+    """Returns the sources of all members of a nested tuple."""
     return _NOTHING.union(*map(_flat, value)) if isinstance(value, tuple) else value
 
 
 def _union(values: Sequence[_Value]) -> _Value:
+    """Merges the results of a conditional's branches, member by member."""
     if tuples := [value for value in values if isinstance(value, tuple)]:
         return tuple(map(_union, zip(*tuples, strict=True)))
     return _flat(tuple(values))

@@ -1,4 +1,4 @@
-"""Checking a step made by `equinox.filter_jit`, which does not show its jaxpr."""
+"""Adapts a step made by `equinox.filter_jit`, which does not expose its jaxpr, for `check_step`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,17 @@ from .._types import Tree
 def unfiltered(
     step: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]
 ) -> tuple[Callable[..., Tree], tuple[Tree, ...], dict[str, Tree]]:
-    """A `jax.jit` that donates what the step does, and the arrays among its arguments."""
+    """Wraps a filtered step in a plain `jax.jit` that donates the same arguments.
+
+    Args:
+        step: The result of `equinox.filter_jit`.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+
+    Returns:
+        The jitted function, and the positional and keyword arguments for it. Those hold only the
+        arrays, since the function closes over everything else.
+    """
     import equinox as eqx
 
     def is_array(x: object) -> bool:

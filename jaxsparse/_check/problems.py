@@ -1,4 +1,4 @@
-"""From what a step does with a table to what is wrong with that, and how to fix it."""
+"""Turns what a step does with a table into messages that name the problem and its fix."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from .traced import Use, Uses
 
 @dataclasses.dataclass(frozen=True)
 class Argument:
-    """One array among the step's arguments."""
+    """Holds what the jaxpr (`uses`) and the compiled program (`buffer`) show of one array argument."""
 
     name: str
     dtype: str
@@ -22,66 +22,87 @@ class Argument:
 
     @property
     def changes(self) -> bool:
+        """Returns whether the step returns a new version of the array."""
         return self.uses.rows_written or self.uses.rewritten
 
     @property
     def copies(self) -> list[Instruction]:
+        """Returns the instructions that copy the whole array."""
         return [x for x in self.buffer.stores if x.opcode.startswith("copy")]
 
     @property
     def in_place(self) -> bool:
+        """Returns whether the array is never copied, and any new version reuses its buffer."""
         return not self.copies and (self.buffer.overwritten or not self.changes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """Holds one table of a step.
+
+    Attributes:
+        weights: The table itself.
+        state: The state arrays that are stepped with the table.
+        densified: Where `SparseRows` of the table's shape were made dense, if anywhere.
+    """
+
     weights: Argument
     state: list[Argument]
     densified: Use | None
 
     @property
     def gradient(self) -> str:
+        """Returns how the table is updated: "sparse", "dense" or "none"."""
         uses = self.weights.uses
         if uses.rows_written and not uses.dense_gradient:
             return "sparse"
         return "dense" if uses.rewritten else "none"
 
     def problems(self) -> Iterator[str]:
-        """Only first causes: a dense step, or one without donation, has many other passes."""
-        own, name = self.weights, self.weights.name
-        kept = [x for x in (own, *self.state) if not x.donated and (x.changes or x.copies)]
-        if kept:
-            what = name if kept[0] is own else f"The state of {name}"
-            names = ", ".join(x.name for x in kept)
+        """Yields the root causes only, since a dense or undonated step has many further passes."""
+        weights, name = self.weights, self.weights.name
+        undonated = [x for x in (weights, *self.state) if not x.donated and (x.changes or x.copies)]
+        if undonated:
+            what = name if undonated[0] is weights else f"The state of {name}"
+            names = ", ".join(x.name for x in undonated)
             yield (
                 f"{what} is not donated, so every step copies it. Pass jax.jit the donate_argnums "
                 f"that cover {names}, and go on with the arrays that the step returns."
             )
-        if reordered := own.uses.reordered:
-            yield _table_sized(name, "looks up every row", reordered)
+        if reordered := weights.uses.reordered:
+            yield _table_sized(name, "has every row looked up", reordered)
         elif self._batch_is_as_large():
             return
         elif self.gradient == "dense":
             yield self._dense()
         elif self._gradient_is_table_sized():
-            what = f"has a gradient of shape {own.uses.written}, since so much of it is taken"
-            yield _table_sized(name, what, next(iter(own.uses.passes), None))
+            what = f"has a gradient of shape {weights.uses.written}, because the model selects that much"
+            yield _table_sized(name, what, next(iter(weights.uses.passes), None))
         else:
-            arrays = (x for x in (own, *self.state) if not any(x is y for y in kept))
+            arrays = (x for x in (weights, *self.state) if not any(x is y for y in undonated))
             yield from list(filter(None, map(self._pass_over, arrays)))[:1]
 
     def _batch_is_as_large(self) -> bool:
+        """Returns whether a pass over the table costs no more than the batch does.
+
+        That holds if the lookups read as many entries as the table has. A short array that the step
+        does not change is taken to be part of the batch.
+        """
         uses = self.weights.uses
         is_data = not self.weights.changes and length(uses.shape) < MANY_ROWS
         return is_data or uses.entries_read >= math.prod(uses.shape)
 
     def _gradient_is_table_sized(self) -> bool:
-        """A lookup of one entry may touch its whole row, but no more."""
+        """Returns whether the step writes much of the table, and more than its lookups explain.
+
+        A lookup of one entry explains a write of that entry's whole row, but no more.
+        """
         uses = self.weights.uses
-        due = uses.entries_read * (uses.shape[-1] if len(uses.shape) > 1 else 1)
-        return math.prod(uses.written) > due > 0 and spans_rows(uses.written, uses.shape)
+        expected = uses.entries_read * (uses.shape[-1] if len(uses.shape) > 1 else 1)
+        return math.prod(uses.written) > expected > 0 and spans_rows(uses.written, uses.shape)
 
     def _dense(self) -> str:
+        """Returns the message for a dense gradient, with the likeliest cause that can be found."""
         uses, name = self.weights.uses, self.weights.name
         start = f"The gradient of {name} is dense, so every step visits every row"
         if use := _first(uses.lookups, by_jax_grad=True):
@@ -92,7 +113,7 @@ class Table:
         if use := _first(uses.whole_reads):
             return (
                 f"{start}: the table is used whole{_at(use)}. Use only rows that are looked up, also "
-                "in penalties, and give a tied output layer weights of its own or sampled rows."
+                "in penalties, and give a tied output layer separate weights or sampled rows."
             )
         if self.densified:
             return (
@@ -101,20 +122,22 @@ class Table:
                 "inside the loss."
             )
         return (
-            f"{start}{_at(next(iter(uses.passes), None))}. Take it with jaxsparse.grad, whose "
-            "sparse=True names any dense use, and step with an optimizer of jaxsparse's or a lifted one."
+            f"{start}{_at(next(iter(uses.passes), None))}. Compute the gradient with jaxsparse.grad, "
+            "where sparse=True names any dense use. Step with one of jaxsparse's optimizers, or wrap "
+            "an optax one in jaxsparse.lift."
         )
 
     def _pass_over(self, array: Argument) -> str | None:
+        """Returns the message for a pass over, or a copy of, the table or a state array, if any."""
         uses, buffer = array.uses, array.buffer
         name = (
             array.name if array is self.weights else f"{array.name}, state of {self.weights.name},"
         )
         work = [x for x in (*buffer.stores, *buffer.reads) if x not in array.copies]
         if work:
-            asked = [*uses.passes, *uses.whole_reads]
-            same = (use for x in work for use in asked if use.primitive == x.primitive)
-            use = next(same, next(iter(asked), None))
+            traced_work = [*uses.passes, *uses.whole_reads]
+            same = (use for x in work for use in traced_work if use.primitive == x.primitive)
+            use = next(same, next(iter(traced_work), None))
             if use is None and any(x.opcode == "convert" for x in work):
                 return _converted(name, array)
             return _table_sized(name, "is passed over whole", use, work[0].opcode)
@@ -134,6 +157,7 @@ class Table:
 
 
 def _table_sized(name: str, what: str, use: Use | None, opcode: str = "") -> str:
+    """Returns the message for table-sized work, located by `use` or else by its HLO `opcode`."""
     return (
         f"{name} takes table-sized work: it {what}{_at(use) or (opcode and f' (`{opcode}` in XLA)')}. "
         f"{_FIXES.get(use.primitive if use else opcode, _LOOK_UP_FIRST)}"
@@ -141,6 +165,7 @@ def _table_sized(name: str, what: str, use: Use | None, opcode: str = "") -> str
 
 
 def _converted(name: str, array: Argument) -> str:
+    """Returns the message for a table whose dtype XLA converts although the jaxpr does not."""
     return (
         f"{name} takes table-sized work: XLA converts all of it from {array.dtype} for a loop or a "
         "scatter. Look rows up before any loop, and step on the kernels (see jaxsparse.cpu_backend), "
@@ -149,24 +174,26 @@ def _converted(name: str, array: Argument) -> str:
 
 
 _LOOK_UP_FIRST = "Look rows up first, in the table itself, and compute on those rows alone."
+# By the JAX primitive, or failing that the HLO opcode, that does the table-sized work.
 _FIXES = {
     "select_n": "To skip a step, use jax.lax.cond or optax.apply_if_finite in place of jnp.where. "
     "To mask rows, mask those that are looked up.",
     "convert_element_type": "Look rows up first and cast those: table[ids].astype(dtype). "
     "In flax, leave dtype unset on the Embed.",
-    "gather": "Combine the indices and look up once: table[order[ids]] for table[order][ids], "
-    "and table[member, ids] for table[member][ids].",
+    "gather": "Combine the indices and look up once: write table[order[ids]] in place of "
+    "table[order][ids], and table[member, ids] in place of table[member][ids].",
     "all-gather": "Look rows up with jaxsparse.embedding_bag, and shard the state like the table.",
 }
 
 
 def _first(uses: Sequence[Use], by_jax_grad: bool = False) -> Use | None:
-    """The first that is differentiated, by JAX's own grad if that is asked for."""
+    """Returns the first use that is differentiated, or with `by_jax_grad` by JAX's own grad."""
     differentiated = (use for use in uses if use.callers.differentiated)
     return next((x for x in differentiated if not (by_jax_grad and x.callers.in_sparse_grad)), None)
 
 
 def _at(use: Use | None) -> str:
+    """Returns " at file:line (`primitive`)" for a message, with whichever parts are known."""
     if use is None:
         return ""
     return (f" at {line}" if (line := use.callers.line) else "") + f" (`{use.primitive}`)"

@@ -1,4 +1,4 @@
-"""check_step and its report."""
+"""Defines `check_step` and its report, and decides which arguments are tables and which their state."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,11 +13,11 @@ from .problems import Argument, Table
 
 
 class StepReport:
-    """What `check_step` found. Printing it shows each table, and then the problems.
+    """Holds what `check_step` found. Printing it shows each table, and then the problems.
 
     Attributes:
-        problems: Each names a table, the cause, the source line where it is known, and the fix.
-            Empty if the step's cost follows the batch.
+        problems: Messages that each name a table, the cause, the source line where it is known, and the
+            fix. The list is empty if the step's cost follows the batch.
     """
 
     def __init__(self, tables: Sequence[Table]) -> None:
@@ -30,7 +30,7 @@ class StepReport:
 
 
 def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> StepReport:
-    """Compiles a jitted step, runs nothing, and reports whether its cost follows the batch.
+    """Compiles a jitted step without running it, and reports whether its cost follows the batch.
 
     A table is an argument in which the step looks rows up. The report finds a table or state that is
     not donated, `jax.grad` in place of `jaxsparse.grad`, a dense use, a copy, and other table-sized
@@ -38,11 +38,12 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
 
     Args:
         step: A function made by `jax.jit`, `flax.nnx.jit` or `equinox.filter_jit`.
-        *args: Its arguments. Arrays may be `jax.ShapeDtypeStruct`s, and none is donated.
-        **kwargs: Its keyword arguments.
+        *args: The step's arguments. Arrays may be `jax.ShapeDtypeStruct`s. Real arrays stay valid, even
+            where the step would donate them.
+        **kwargs: The step's keyword arguments.
 
     Returns:
-        A report to print, whose `problems` is a list of strings, empty if all is well.
+        A report to print. Its `problems` is a list of strings, which is empty if all is well.
 
     >>> def step(table, ids):
     ...     return jaxsparse.apply_updates(table, jaxsparse.grad(lambda t: -t[ids].sum())(table))
@@ -52,7 +53,7 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
     >>> jaxsparse.check_step(jax.jit(step), table, ids).problems[0][:47]
     'table is not donated, so every step copies it. '
     """
-    if hasattr(step, "donate_rest"):
+    if hasattr(step, "donate_rest"):  # Made by equinox.filter_jit.
         step, args, kwargs = unfiltered(step, args, kwargs)
     if not hasattr(step, "trace"):
         raise TypeError(
@@ -60,7 +61,7 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
             "stay in place. Pass jax.jit(step, donate_argnums=...) itself, then its arguments."
         )
     program = step.trace(*args, **kwargs)
-    program = getattr(program, "traced", program)  # flax.nnx.jit wraps it.
+    program = getattr(program, "traced", program)  # flax.nnx.jit wraps JAX's traced program.
     summary, executable = traced.summarize(program.jaxpr), program.lower().compile()
     buffers = iter(compiled.buffers(executable.as_text()))
     structure: TreeDef
@@ -91,22 +92,26 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
 
 
 def _tables(arguments: Sequence[Argument], floats: Sequence[int]) -> dict[int, list[int]]:
-    """The position of each table, and those of its state."""
+    """Maps each table's position among the arguments to the positions of its state arrays."""
     tables: dict[int, list[int]] = {i: [] for i in floats if arguments[i].uses.lookups}
     for j, other in enumerate(arguments):
         if j in tables or not other.changes:
             continue
         owners = [i for i in tables if _may_own(arguments[i], other, j)]
         if owners:
-            tables[max(owners, key=lambda i: _shared_ending(arguments[i].name, other.name))].append(
-                j
-            )
-        elif _few_rows_written(other):  # Its gradient was made outside the step.
+            owner = max(owners, key=lambda i: _shared_ending(arguments[i].name, other.name))
+            tables[owner].append(j)
+        elif _few_rows_written(other):  # A table whose gradient was computed outside the step.
             tables[j] = []
     return tables
 
 
 def _may_own(table: Argument, other: Argument, position: int) -> bool:
+    """Returns whether `other`, the argument at `position`, could be state of `table`.
+
+    It could if a dense step mixes it into the new table, or if both have equally many rows and a sparse
+    step writes them alike.
+    """
     if position in table.uses.returned_with:
         return True
     alike = table.uses.rows_written and other.uses.rows_written
@@ -119,20 +124,26 @@ def _few_rows_written(array: Argument) -> bool:
 
 
 def _shared_ending(name: str, other: str) -> int:
-    """optax keeps each leaf's state at a path that ends like the leaf's own."""
+    """Returns the length of the common suffix of two names.
+
+    optax keeps each leaf's state at a path that ends like the leaf's, so the longest suffix finds the
+    owner.
+    """
     return max(n for n in range(len(name) + 1) if other.endswith(name[len(name) - n :]))
 
 
 def _describe(table: Table) -> str:
+    """Returns the report's line for one table."""
+
     def place(arrays: Sequence[Argument]) -> str:
         return "in place" if all(x.in_place for x in arrays) else "copied"
 
-    own = table.weights
+    weights = table.weights
     parts = [
-        f"{own.dtype}{list(own.uses.shape)}",
+        f"{weights.dtype}{list(weights.uses.shape)}",
         "not trained" if table.gradient == "none" else f"{table.gradient} gradient",
-        place([own]),
+        place([weights]),
         f"state {place(table.state)}" if table.state else "no state",
-        f"{'native' if own.buffer.on_kernels else 'xla'} back end",
+        f"{'native' if weights.buffer.on_kernels else 'xla'} back end",
     ]
-    return f"{own.name}: {', '.join(parts)}"
+    return f"{weights.name}: {', '.join(parts)}"

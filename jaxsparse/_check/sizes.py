@@ -1,20 +1,24 @@
-"""Telling a few rows of a table from a good part of it."""
+"""Tells a few rows of a table from a large part of it, by shape alone."""
 
 from collections.abc import Sequence
 
 Shape = tuple[int, ...]
 
-# Fewer rows than this may well be a batch, or one table's place in a stack.
+# An axis shorter than this may well be a batch, or the axis along which tables are stacked.
 MANY_ROWS = 1024
 
 
 def length(table: Shape) -> int:
-    """The longest axis before the width."""
+    """Returns a table's longest axis apart from its width, or the length of a vector."""
     return max(table[:-1] or table, default=0)
 
 
 def spans_rows(window: Sequence[int], table: Shape) -> bool:
-    """Whether a piece of the table, with its axes in any order, is about as long as the table."""
+    """Returns whether a piece of a table has `MANY_ROWS` and at least a quarter of the table's length.
+
+    The axes of `window`, the piece's shape, may be in any order, since the table may have been
+    transposed.
+    """
     sizes = list(window)
     if len(table) > 1 and table[-1] in sizes:
         sizes.remove(table[-1])

@@ -1,4 +1,8 @@
-"""Following each argument of a step through its jaxpr, to see how its rows are read and written."""
+"""Answers the question: how does a step's jaxpr read and write the rows of each argument?
+
+This interpreter computes nothing. It follows each argument through the table-sized arrays that are made
+from it, and records every lookup, write and whole pass together with its source line.
+"""
 
 import dataclasses
 import math
@@ -14,42 +18,75 @@ from .sizes import MANY_ROWS, Shape, length, spans_rows
 
 
 class Use(NamedTuple):
+    """Holds the name of a primitive that is applied to an argument, and where it was called."""
+
     primitive: str
     callers: Callers
 
 
 @dataclasses.dataclass
 class Uses:
-    """What the step does with one argument, and with the arrays of its size that are made from it."""
+    """Holds what a step does with one argument and with the table-sized arrays made from it.
+
+    Attributes:
+        shape: The argument's shape.
+        lookups: The model's lookups. An optimizer's reads of rows are not among them.
+        entries_read: How many entries those lookups read, over all iterations of enclosing scans.
+        reordered: A lookup of every row, in whose result rows are looked up again.
+        passes: Operations with a table-sized result, such as entrywise work and long slices.
+        whole_reads: Other operations on all of the argument, such as matrix products and reductions.
+        rows_written: Whether the back end writes rows of the argument.
+        written: The shape of the largest block of rows that is written.
+        all_rows_written: Whether one write covers every row, as `catch_up` does for a dense layer.
+        idle_write: Whether rows are written at ids that no argument affects.
+        rewritten: Whether the argument is returned with every entry computed anew.
+        dense_gradient: Whether that result includes the dense gradient of a lookup.
+        returned_with: The positions of the arguments that are mixed into that result.
+    """
 
     shape: Shape
-    lookups: list[Use] = dataclasses.field(default_factory=list)  # The model's, not an optimizer's.
+    lookups: list[Use] = dataclasses.field(default_factory=list)
     entries_read: int = 0
-    reordered: Use | None = None  # A lookup of every row, in whose result rows are looked up again.
-    passes: list[Use] = dataclasses.field(default_factory=list)  # Entrywise work, slices and so on.
-    whole_reads: list[Use] = dataclasses.field(default_factory=list)  # Products and reductions.
+    reordered: Use | None = None
+    passes: list[Use] = dataclasses.field(default_factory=list)
+    whole_reads: list[Use] = dataclasses.field(default_factory=list)
     rows_written: bool = False
-    written: Shape = ()  # The shape of the largest block of rows that is written.
-    all_rows_written: bool = False  # As `catch_up` does to a dense layer.
-    idle_write: bool = False  # Its rows are written by ids that no argument affects.
-    rewritten: bool = False  # It is returned with every entry computed anew.
-    dense_gradient: bool = False  # What is returned holds the dense gradient of a lookup.
-    returned_with: set[int] = dataclasses.field(default_factory=set)  # Arguments mixed into that.
+    written: Shape = ()
+    all_rows_written: bool = False
+    idle_write: bool = False
+    rewritten: bool = False
+    dense_gradient: bool = False
+    returned_with: set[int] = dataclasses.field(default_factory=set)
 
 
 class Summary(NamedTuple):
+    """Holds what a step's jaxpr shows.
+
+    Attributes:
+        uses: The uses of each argument.
+        densified: By a table's shape, where `SparseRows` of that shape were added to a dense array.
+    """
+
     uses: list[Uses]
-    densified: dict[Shape, Use]  # Where SparseRows of each shape were added to another array.
+    densified: dict[Shape, Use]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Value:
-    """What is known about one array."""
+    """Holds what is known about one array. `a | b` describes an array that is made from both.
 
-    sources: frozenset[int] = frozenset()  # The arguments of which it is a table-sized function.
-    varies: bool = False  # Whether any argument affects it.
-    computed: bool = False  # Whether it takes a pass over those sources.
-    scattered: bool = False  # Whether it is an entrywise function of a scatter into zeros.
+    Attributes:
+        sources: The positions of the arguments of which the array is a table-sized function.
+        varies: Whether any argument affects the array.
+        computed: Whether making the array takes a pass over its sources.
+        scattered: Whether the array is an entrywise function of a scatter into zeros.
+        reordered_by: The lookup of every row that made the array, if one did.
+    """
+
+    sources: frozenset[int] = frozenset()
+    varies: bool = False
+    computed: bool = False
+    scattered: bool = False
     reordered_by: Use | None = None
 
     def __or__(self, other: "_Value") -> "_Value":
@@ -63,6 +100,7 @@ class _Value:
 
 
 def summarize(program: _jaxprs.Program) -> Summary:
+    """Walks the jaxpr of a step, and returns what it does with each argument."""
     jaxpr = _jaxprs.opened(program)
     summary = Summary([Uses(getattr(x.aval, "shape", ())) for x in jaxpr.invars], {})
     inputs = [
@@ -84,17 +122,28 @@ def _has_rows(atom: _jaxprs.Atom) -> bool:
     )
 
 
+# The result of one of these is a table-sized function of a table-sized operand.
 _PASSES = _jaxprs.ENTRYWISE | _jaxprs.JOINS | {"transpose", "pad", "rev", "all_gather"}
+# These take part of their first operand, which may be a few rows or most of a table.
 _PIECES = _jaxprs.SPLITS | {"gather", "dynamic_slice", "slice"}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Walk:
+    """Walks one jaxpr, and records its uses of the step's arguments.
+
+    Attributes:
+        summary: The record, which is updated in place.
+        callers: The call stack of the enclosing equations.
+        repeats: How many times the enclosing scans run this jaxpr.
+    """
+
     summary: Summary
     callers: Callers
-    repeats: int  # How often the enclosing scans run this program.
+    repeats: int
 
     def run(self, program: _jaxprs.Program, inputs: Sequence[_Value]) -> list[_Value]:
+        """Walks the equations in order, and returns what is known about each output."""
         jaxpr = _jaxprs.opened(program)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -107,6 +156,7 @@ class _Walk:
         return list(map(read, jaxpr.outvars))
 
     def _step(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
+        """Records one equation's uses, and returns what is known about each of its results."""
         name = eqn.primitive.name
         if (results := self._nested(eqn, inputs)) is not None:
             return results
@@ -135,7 +185,7 @@ class _Walk:
         return [self.summary.uses[i] for i in value.sources]
 
     def _nested(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value] | None:
-        """The results of an equation that runs other programs on its operands."""
+        """Walks the jaxprs inside an equation and returns its results, or `None` if it runs none."""
         name, params, bodies = eqn.primitive.name, eqn.params, list(jaxprs_in_params(eqn.params))
         if not bodies or name.startswith("scatter") or name == "reduce":
             return None
@@ -152,7 +202,7 @@ class _Walk:
         return inner.run(bodies[0], inputs) if fits else None
 
     def _piece(self, eqn: JaxprEqn, use: Use, table: _Value, result: _jaxprs.Atom) -> _Value:
-        """A lookup, or a slice so long that it is still the table."""
+        """Records a read of part of an array: a lookup, or a slice so long that it is still the table."""
         shape = _jaxprs.shape_of(result)
         window = eqn.params.get("slice_sizes", shape)
         if long := frozenset(
@@ -163,6 +213,7 @@ class _Walk:
                 uses.passes.append(use)
             return piece
         static = all(isinstance(x, Literal) for x in eqn.invars[1:])
+        # Only the model's dynamic reads are lookups. The package also reads rows of state arrays.
         if static or use.callers.in_optimizer or use.callers.in_sparse_rows:
             return _Value()
         for uses in self._uses(table):
@@ -176,6 +227,7 @@ class _Walk:
         return _Value()
 
     def _write(self, eqn: JaxprEqn, inputs: list[_Value]) -> _Value:
+        """Records a scatter or slice update. Only one that the back end makes writes a table's rows."""
         use = Use(eqn.primitive.name, self.callers.of(eqn))
         result = inputs[0] | _Value(scattered=not inputs[0].sources)
         if not use.callers.in_backend or use.callers.differentiated:
@@ -196,5 +248,6 @@ def _union(values: Sequence[_Value]) -> _Value:
 
 
 def _keeps_size(eqn: JaxprEqn, operand: int) -> bool:
+    """Returns whether an operand has as many entries as the equation's first result."""
     shapes = map(_jaxprs.shape_of, (eqn.invars[operand], eqn.outvars[0]))
     return len(set(map(math.prod, shapes))) == 1

@@ -1,3 +1,5 @@
+"""embedding_bag matches a loop over the bags, and refuses bad arguments."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np

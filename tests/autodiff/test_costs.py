@@ -100,7 +100,7 @@ def test_what_costs_the_batch_is_quiet_and_builds_no_table(name):
 
 
 @pytest.mark.parametrize("differentiate", [lambda f: f, jaxsparse.grad], ids=["value", "grad"])
-def test_nor_is_a_table_built_that_was_cast_outside_the_loss(differentiate):
+def test_a_table_that_is_cast_outside_the_loss_is_not_materialized(differentiate):
     run = jax.jit(lambda t, i: differentiate(loss_of(embedding_bag))(*cast_first(t, i)))
     assert extra_bytes(compile_as_users_do(run.lower(TABLE, IDS))) < 0.01 * TABLE_BYTES
 

@@ -1,3 +1,5 @@
+"""grad gives JAX's values, and gives each leaf the form that its use calls for."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np

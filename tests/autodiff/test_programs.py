@@ -1,3 +1,5 @@
+"""Each kind of lookup, inside each wrapper, has the gradient that JAX gives and steps in place."""
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -15,7 +17,7 @@ def check(lookup, *wrappers):
     for ids in ([1, 7, 1, -1, 0], [5, 5, 11, 2, -3], [0, 3, 3, 9, 4]):
         actual, expected = both(table, jnp.array(ids))
         assert jaxsparse.is_sparse(actual[1])
-        # JAX sums duplicates in bfloat16, and we in float32.
+        # JAX sums duplicates in bfloat16, and jaxsparse sums them in float32.
         tolerance = 3e-2 if "bfloat16" in lookup else 1e-4
         assert_close(actual, expected, tolerance, tolerance * float(abs(expected[1]).max()))
 
@@ -26,7 +28,7 @@ def test_each_lookup_gives_the_gradient_of_jax(lookup):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_each_wrapper_gives_it_alone_and_under_vmap(wrapper):
+def test_each_wrapper_gives_the_gradient_of_jax_alone_and_under_vmap(wrapper):
     check("twice", wrapper)
     check("scalar_id", wrapper, "vmap")
 
@@ -37,7 +39,7 @@ def test_each_wrapper_gives_it_alone_and_under_vmap(wrapper):
     st.sampled_from([name for name in [*LOOKUPS, *RESHAPED] if "nnx" not in name]),
     st.lists(st.sampled_from(list(WRAPPERS)), min_size=1, max_size=3),
 )
-def test_generated_programs_give_it(lookup, wrappers):
+def test_generated_programs_give_the_gradient_of_jax(lookup, wrappers):
     check(lookup, *wrappers)
 
 

@@ -1,3 +1,5 @@
+"""rows_read lists every row that affects a function's result."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,7 +49,7 @@ def test_what_each_kind_of_leaf_gives():
         "stack": ([1, 0], [5, 2]),
         "static": [2, 3],
         "head": [0, 1, 2, 3],
-        "chosen": list(range(9)),  # Its ids come from rows that may be behind.
+        "chosen": list(range(9)),  # Its ids come from rows that may have pending steps.
     }
 
 

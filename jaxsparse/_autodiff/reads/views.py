@@ -1,7 +1,8 @@
-"""Tracing a read back through the slices, joins and reshapes that lie between it and a parameter.
+"""Traces a read back through the slices, joins and reshapes between a lookup and a parameter.
 
-A read is a set of boxes in an array. Each primitive here has a function that turns boxes in its
-result into boxes in an operand. Those may cover more than was read, but never less.
+A read is a set of boxes in an array. For each primitive that only moves entries, a function here turns
+boxes in the result into boxes in an operand. The new boxes may cover more than was read, but never
+less.
 """
 
 import dataclasses
@@ -23,28 +24,38 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Boxes:
-    """n boxes of one size. Each lies inside its array, and is read only where `real` says."""
+    """Holds n rectangular regions of one array, all of the same size and all inside the array.
 
-    corner: tuple[Array, ...]  # For each axis, int32 [n].
+    Attributes:
+        corner: For each axis, the int32 `[n]` positions at which the boxes start.
+        window: The size of a box.
+        real: Booleans `[n]`. A box that is not real is padding, and is not read.
+    """
+
+    corner: tuple[Array, ...]
     window: Shape
-    real: Array  # bool [n]
+    real: Array
 
     @classmethod
     def whole(cls, shape: Shape) -> "Boxes":
+        """Returns one box that covers an array of `shape`."""
         return cls((jnp.zeros(1, jnp.int32),) * len(shape), shape, jnp.ones(1, bool))
 
     def having(self, axes: Sequence[tuple[Array, int]]) -> "Boxes":
+        """Returns as many boxes, with the given starts and length on each axis."""
         return Boxes(tuple(start for start, _ in axes), tuple(size for _, size in axes), self.real)
 
     @property
     def axes(self) -> list[tuple[Array, int]]:
+        """Returns the boxes' starts and their length, for each axis."""
         return list(zip(self.corner, self.window, strict=True))
 
     def axis_at(self, start: ArrayLike, size: int) -> tuple[Array, int]:
+        """Returns an entry for `having`, in which every box has the same start."""
         return jnp.broadcast_to(jnp.asarray(start, jnp.int32), self.real.shape), size
 
     def cut_along(self, axis: int) -> "Boxes":
-        """The same entries, in boxes that are one long on this axis."""
+        """Returns boxes that cover the same entries and have length 1 on `axis`."""
         count, size = len(self.real), self.window[axis]
         if size == 1:
             return self
@@ -53,11 +64,12 @@ class Boxes:
         return dataclasses.replace(self.having(axes), real=jnp.repeat(self.real, size))
 
 
-Back = Callable[[Boxes], Boxes]
+# Turns boxes in an equation's result into boxes in one of its operands.
+ToOperand = Callable[[Boxes], Boxes]
 
 
 def gathered(eqn: JaxprEqn, indices: ArrayLike) -> Boxes:
-    """What a gather reads."""
+    """Returns the boxes that a gather with these indices reads in its operand."""
     numbers, indices = eqn.params["dimension_numbers"], jnp.asarray(replicated(indices))
     starts = {axis: indices[..., i] for i, axis in enumerate(numbers.start_index_map)}
     pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
@@ -74,12 +86,25 @@ def gathered(eqn: JaxprEqn, indices: ArrayLike) -> Boxes:
 
 
 def picked(boxes: Boxes, axis: int, index: ArrayLike) -> Boxes:
-    """Boxes in a stack, from those in the one of its members that `index` names."""
+    """Turns boxes in member `index` of a stack along `axis` into boxes in the stack."""
     return boxes.having([*boxes.axes[:axis], boxes.axis_at(index, 1), *boxes.axes[axis:]])
 
 
-def way_back(eqn: JaxprEqn, operand: int, result: int, others: Sequence[ArrayLike]) -> Back | None:
-    """From a result to an operand, if the primitive only moves entries. `others` are its indices."""
+def to_operand(
+    eqn: JaxprEqn, operand: int, result: int, indices: Sequence[ArrayLike]
+) -> ToOperand | None:
+    """Returns the function that turns boxes in an equation's result into boxes in an operand.
+
+    Args:
+        eqn: The equation.
+        operand: The operand's position.
+        result: The result's position.
+        indices: The values of the operands after the first, or nothing if any of them is unknown. A
+            `dynamic_slice` needs them.
+
+    Returns:
+        The function, or `None` unless the primitive only moves entries in a way that is known.
+    """
     name, params = eqn.primitive.name, eqn.params
     if name not in _MOVES:
         return None
@@ -90,8 +115,8 @@ def way_back(eqn: JaxprEqn, operand: int, result: int, others: Sequence[ArrayLik
         )
     if name == "slice":
         return lambda boxes: _sliced(boxes, params["start_indices"], params["strides"])
-    if name == "dynamic_slice" and len(others) == len(old):
-        starts = [_clipped(x, size - part) for x, size, part in zip(others, old, new, strict=True)]
+    if name == "dynamic_slice" and len(indices) == len(old):
+        starts = [_clipped(x, size - part) for x, size, part in zip(indices, old, new, strict=True)]
         return lambda boxes: _sliced(boxes, starts)
     if name == "split":
         start = sum(map(int, params["sizes"][:result]))
@@ -119,6 +144,7 @@ _MOVES = _RESHAPES | JOINS | SPLITS | {"transpose", "slice", "dynamic_slice"}
 
 
 def _clipped(start: ArrayLike, last: int) -> Array:
+    """Clips starts to `[0, last]`, first widening integers that may be too narrow for `last`."""
     start = jnp.asarray(start)
     return jnp.clip(start.astype(jnp.int32) if start.dtype.itemsize < 4 else start, 0, last)
 
@@ -126,6 +152,7 @@ def _clipped(start: ArrayLike, last: int) -> Array:
 def _sliced(
     boxes: Boxes, starts: Sequence[ArrayLike], strides: Sequence[int] | None = None
 ) -> Boxes:
+    """Turns boxes in a slice into boxes in the array that was sliced."""
     steps = map(int, strides or [1] * len(starts))
     return boxes.having(
         [
@@ -136,6 +163,7 @@ def _sliced(
 
 
 def _within_part(boxes: Boxes, axis: int, start: int, size: int) -> Boxes:
+    """Turns boxes in a concatenation into boxes in the part at `start`, of length `size`."""
     axes = boxes.axes
     corner, length = axes[axis][0] - start, axes[axis][1]
     axes[axis] = jnp.clip(corner, 0, max(size - length, 0)), min(length, size)
@@ -144,25 +172,32 @@ def _within_part(boxes: Boxes, axis: int, start: int, size: int) -> Boxes:
 
 
 def _reshaped(boxes: Boxes, shape: Shape, target: Shape) -> Boxes:
+    """Turns boxes in an array of `shape` into boxes that cover them after a reshape to `target`."""
     groups = list(_groups(shape, target))
     exact = []
-    for own, other in groups:
-        # A box is one stretch of memory only if it is one long before its last partial axis.
-        before = range(own.start, max((a for a in own if boxes.window[a] < shape[a]), default=0))
+    for old_axes, new_axes in groups:
+        # A box is contiguous only if it has length 1 on every axis before its last partial one, so it
+        # is cut into such pieces. If that takes too many, the group's axes are read whole.
+        before = range(
+            old_axes.start, max((a for a in old_axes if boxes.window[a] < shape[a]), default=0)
+        )
         pieces = math.prod(boxes.window[a] for a in before)
-        exact.append(pieces < target[other.start] and math.prod(shape[a] for a in own) <= MAX_ROWS)
+        exact.append(
+            pieces < target[new_axes.start] and math.prod(shape[a] for a in old_axes) <= MAX_ROWS
+        )
         for axis in before if exact[-1] else ():
             boxes = boxes.cut_along(axis)
     axes = [boxes.axis_at(0, size) for size in target]
-    for own, other in itertools.compress(groups, exact):
+    for old_axes, new_axes in itertools.compress(groups, exact):
+        # In row-major order a box starts at `first`, a multiple of `multiple`, and covers `length`.
         first, length, multiple = jnp.zeros_like(boxes.real, jnp.int32), 1, 0
-        for axis in own:
-            stride = math.prod(shape[axis + 1 : own.stop])
+        for axis in old_axes:
+            stride = math.prod(shape[axis + 1 : old_axes.stop])
             first += boxes.corner[axis] * stride
             length += (boxes.window[axis] - 1) * stride
-            multiple = stride if boxes.window[axis] < shape[axis] else multiple  # Divides `first`.
-        for axis in other:
-            stride = math.prod(target[axis + 1 : other.stop])
+            multiple = stride if boxes.window[axis] < shape[axis] else multiple
+        for axis in new_axes:
+            stride = math.prod(target[axis + 1 : new_axes.stop])
             multiple = math.gcd(multiple, stride)
             size = min((stride - multiple + length - 1) // stride + 1, target[axis])
             axes[axis] = jnp.minimum(first // stride, target[axis] - size), size
@@ -173,7 +208,10 @@ def _reshaped(boxes: Boxes, shape: Shape, target: Shape) -> Boxes:
 
 
 def _groups(shape: Shape, target: Shape) -> Iterator[tuple[range, range]]:
-    """The shortest runs of axes of each shape that hold as many entries. Ones between are left out."""
+    """Yields the shortest runs of axes of the two shapes that hold equally many entries.
+
+    A reshape mixes axes only within such a pair of runs. Axes of length 1 between runs are left out.
+    """
     i = j = 0
     while math.prod(shape[i:]) > 1:
         i += next(n for n, size in enumerate(shape[i:]) if size > 1)

@@ -1,7 +1,9 @@
-"""Recognising plain pooling in a gradient's program, so that it costs what `embedding_bag` does.
+"""Answers the question: which arrays of a jaxpr are products of looked-up rows and broadcasts?
 
-Each rule here describes its equation's result as a Product, or gives up. Giving up is always right:
-the array itself is traced as well, and is dead code only if nothing comes to need it.
+The answer lets pooling that is written with plain indexing cost what `embedding_bag` does. A rule here
+takes an equation and its operands, and returns one of three things: a `Product` that describes the
+result, an array that replaces the result and was computed from the operands' factors, or `None`.
+Returning `None` is always correct, because the ordinary result is traced as well.
 """
 
 import dataclasses
@@ -22,7 +24,17 @@ from .values import Value
 
 
 def with_product(eqn: JaxprEqn, inputs: Sequence[Value], result: Value) -> Value:
-    """An equation's result, with its factors, or else computed from those of its operands."""
+    """Applies the product rule of an equation, if it has one.
+
+    Args:
+        eqn: The equation.
+        inputs: Its operands.
+        result: Its ordinary result.
+
+    Returns:
+        `result` with its factors attached, or with its array computed from the operands' factors, or
+        unchanged.
+    """
     rule = _RULES.get(eqn.primitive.name)
     found = None if rule is None else rule(eqn, *inputs)
     if isinstance(found, Product):
@@ -37,7 +49,10 @@ def with_product(eqn: JaxprEqn, inputs: Sequence[Value], result: Value) -> Value
 
 
 def may_pool(eqn: JaxprEqn, inputs: Sequence[Value]) -> bool:
-    """Whether it is worth looking inside a jit, as jnp.take, jnp.where and jnp.einsum are."""
+    """Returns whether a jit gathers or takes looked-up rows, and so may be part of pooling.
+
+    `jnp.take`, `jnp.where` and `jnp.einsum` are such jits.
+    """
 
     def gathers(eqn: JaxprEqn) -> bool:
         name = eqn.primitive.name
@@ -51,39 +66,45 @@ def _is_real(dtype: jnp.dtype) -> bool:
 
 
 def _described(x: Value) -> Product:
+    """Returns the product of `x`, or else one whose only factor is the array itself."""
     return x.product or Product(jnp.shape(x.array), (Factor.of(x.array),))
 
 
 def _placed(x: Value, places: Sequence[int], shape: tuple[int, ...]) -> Product:
-    """An operand whose axis i is axis `places[i]` of a product of `shape`."""
+    """Returns an operand as a product of `shape`, in which its axis i is axis `places[i]`."""
     product = _described(x)
     if product.lookups and math.prod(product.shape) < math.prod(shape):
-        # Rows that are repeated, such as a query's beside its candidates, are better stored.
+        # Rows that the broadcast repeats, such as a query's beside its candidates, are materialized
+        # once, which is cheaper than looking them up for each repeat.
         product = _described(x._replace(product=None))
     return product.moved(places, shape)
 
 
 def _operand(eqn: JaxprEqn, x: Value) -> Product:
+    """Returns an operand of an entrywise equation as a product of the result's shape."""
     return _placed(x, range(jnp.ndim(x.array)), shape_of(eqn.outvars[0]))
 
 
 def _if_compact(product: Product) -> Product | None:
-    """A product with a factor of its own size, such as a dropout mask, saves nothing."""
+    """Returns the product, or `None` if a factor is as large as it, as a dropout mask would be."""
     factors = [*product.factors, *(mask for mask, _ in product.masks)]
     compact = all(jnp.size(factor.array) < math.prod(product.shape) for factor in factors)
     return product if compact else None
 
 
 def _is_zero(product: Product) -> bool:
+    """Returns whether the product is a broadcast of the literal zero."""
     factor = product.only_factor
     return factor is not None and _is_constant(factor.array) and bool(factor.array == 0)
 
 
 def _is_constant(x: object) -> bool:
+    """Returns whether `x` is a scalar literal, whose value can be read while tracing."""
     return not is_traced(x) and not isinstance(x, Array) and np.ndim(x) == 0  # type: ignore[arg-type]
 
 
 def _gather(eqn: JaxprEqn, table: Value, indices: Value) -> Product | None:
+    """Describes a gather of whole rows from a real matrix as a lookup."""
     shape, numbers = shape_of(eqn.outvars[0]), eqn.params["dimension_numbers"]
     table_shape, last = shape_of(eqn.invars[0]), len(shape) - 1
     fill = eqn.params["fill_value"]
@@ -126,6 +147,7 @@ def _placement(_: JaxprEqn, x: Value) -> Product | None:
 
 
 def _convert(eqn: JaxprEqn, x: Value) -> Product | None:
+    """Casts the factor of a plain broadcast, and marks any other product as rounded if it narrows."""
     old, new, product = dtype_of(eqn.invars[0]), dtype_of(eqn.outvars[0]), _described(x)
     if not _is_real(new) or jnp.issubdtype(old, jnp.complexfloating):
         return None
@@ -156,6 +178,7 @@ def _neg(eqn: JaxprEqn, x: Value) -> Product | None:
 
 
 def _div(eqn: JaxprEqn, x: Value, y: Value) -> Product | None:
+    """Describes a division by a broadcast as a multiplication by the broadcast's reciprocal."""
     divisor = _if_compact(_operand(eqn, y))
     factor = divisor.only_factor if divisor else None
     if x.product is None or factor is None or not _is_real(dtype_of(eqn.outvars[0])):
@@ -165,6 +188,7 @@ def _div(eqn: JaxprEqn, x: Value, y: Value) -> Product | None:
 
 
 def _select(eqn: JaxprEqn, which: Value, *cases: Value) -> Product | None:
+    """Describes a choice between an array and zero as a mask."""
     mask, options = _operand(eqn, which).only_factor, [_operand(eqn, case) for case in cases]
     if mask is None or dtype_of(eqn.invars[0]) != jnp.bool_ or len(options) != 2:
         return None
@@ -180,16 +204,19 @@ def _reduce_sum(eqn: JaxprEqn, x: Value) -> Array | None:
 
 
 def _dot(eqn: JaxprEqn, x: Value, y: Value) -> Product | Array | None:
-    """A product whose axes are the result's and then the contracted ones, summed over those."""
+    """Describes a dot_general as a product over the result's axes and then the contracted axes.
+
+    If any axes are contracted, the result is that product's sum over them.
+    """
     contracted, batch = eqn.params["dimension_numbers"]
     result = shape_of(eqn.outvars[0])
     if not all(_is_real(dtype_of(atom)) for atom in (*eqn.invars, *eqn.outvars)):
         return None
     shape = (*result, *(shape_of(eqn.invars[0])[axis] for axis in contracted[0]))
     free, product = iter(range(len(batch[0]), len(result))), Product(shape)
-    for operand, own_batch, own_contracted in zip((x, y), batch, contracted, strict=True):
-        places = {axis: i for i, axis in enumerate(own_batch)}
-        places |= {axis: i for i, axis in enumerate(own_contracted, len(result))}
+    for operand, batch_axes, contracted_axes in zip((x, y), batch, contracted, strict=True):
+        places = {axis: i for i, axis in enumerate(batch_axes)}
+        places |= {axis: i for i, axis in enumerate(contracted_axes, len(result))}
         order = [places[a] if a in places else next(free) for a in range(jnp.ndim(operand.array))]
         product = product.times(_placed(operand, order, shape))
     if _if_compact(product) is None:

@@ -1,9 +1,11 @@
-"""Arrays that are described, and not stored: products of looked-up rows and of broadcasts.
+"""Describes arrays as products of looked-up rows and broadcasts, so that they need not be materialized.
 
-Pooling makes such arrays. Forward, `(table[ids] * weights[..., None]).sum(1)` has a row for each id
-just before the sum. Backward, the bags' gradient is broadcast to a row for each id just before the
-scatter-add. XLA would store both. Given their factors, a sum can be a pooled lookup instead, and a
-scatter-add can take one row a bag. pooling.py finds the factors.
+Pooling makes such arrays. In the forward pass, `(table[ids] * weights[..., None]).sum(1)` has a row for
+each id just before the sum. In the backward pass, the bags' gradient is broadcast to a row for each id
+just before the scatter-add. XLA would materialize both. Given their factors, the sum can be a pooled
+lookup instead, and the scatter-add can take one row for each bag.
+
+`product_rules.py` finds the factors, and this module computes with them.
 """
 
 import dataclasses
@@ -26,9 +28,15 @@ Axes = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factor:
-    """An array whose dimension i lies along `axes[i]` of a product, and which repeats along the rest.
+    """Holds an array that is broadcast over a product's shape.
 
-    Moving it about only renames axes, so that describing an array adds nothing to the trace.
+    Transposing or broadcasting a factor only renames its axes, so describing an array adds nothing to
+    the trace.
+
+    Attributes:
+        array: The values.
+        axes: For each dimension of `array`, the axis of the product along which it lies. The array
+            repeats along all other axes.
     """
 
     array: ArrayLike
@@ -36,18 +44,20 @@ class Factor:
 
     @classmethod
     def of(cls, array: ArrayLike) -> "Factor":
+        """Returns a factor whose dimensions are the product's first axes, in order."""
         return cls(array, tuple(range(jnp.ndim(array))))
 
     @property
     def sizes(self) -> dict[int, int]:
-        """Its length along each axis on which it varies."""
+        """Returns the factor's length on each axis of the product along which it varies."""
         return {a: n for a, n in zip(self.axes, jnp.shape(self.array), strict=True) if n != 1}
 
     def moved(self, places: Sequence[int]) -> "Factor":
+        """Returns the factor with each axis i renamed to `places[i]`."""
         return Factor(self.array, tuple(places[axis] for axis in self.axes))
 
     def over(self, axes: Axes) -> Array:
-        """The array with a dimension for each of `axes`, which include all that it varies on."""
+        """Returns the array with a dimension for each of `axes`, which include all it varies on."""
         sizes = self.sizes
         order = [list(sizes).index(axis) for axis in axes if axis in sizes]
         squeezed = jnp.reshape(_backend.untyped(self.array), tuple(sizes.values()))
@@ -56,36 +66,53 @@ class Factor:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lookup:
-    """Rows of a matrix, which lie along `axis`. An id outside it is clipped, or else reads `fill`."""
+    """Holds the rows `table[ids]` as a factor of a product.
+
+    Attributes:
+        table: A matrix.
+        ids: The row to read at each position of the product's other axes.
+        axis: The axis of the product along which each row lies.
+        fill: What an id outside the table reads, which is zero or NaN. With `None` the id is clipped.
+    """
 
     table: Array
     ids: Factor
     axis: int
-    fill: float | None  # Zero or NaN.
+    fill: float | None
 
     def moved(self, places: Sequence[int]) -> "Lookup":
+        """Returns the lookup with each axis i renamed to `places[i]`."""
         return Lookup(self.table, self.ids.moved(places), places[self.axis], self.fill)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product:
-    """The product of `factors` and `lookups`, or zero where a mask differs from its flag."""
+    """Describes an array as the entrywise product of its factors and lookups.
+
+    Attributes:
+        shape: The array's shape.
+        factors: Broadcast arrays.
+        lookups: Looked-up rows.
+        masks: Pairs of a boolean factor and a flag. The array is exactly zero wherever a mask differs
+            from its flag, even if another factor is NaN there.
+        rounded: Whether the array was cast to a narrower dtype. A gradient may skip that rounding, but
+            a sum must not, since the model asked for it.
+    """
 
     shape: tuple[int, ...]
     factors: tuple[Factor, ...] = ()
     lookups: tuple[Lookup, ...] = ()
     masks: tuple[tuple[Factor, bool], ...] = ()
-    # Whether the array was cast to a narrower type. A gradient may skip that, but a model may not.
     rounded: bool = False
 
     @property
     def only_factor(self) -> Factor | None:
-        """If the product is just a broadcast, of what."""
+        """Returns the one factor of a product that is only a broadcast, and otherwise `None`."""
         plain = len(self.factors) == 1 and not (self.lookups or self.masks or self.rounded)
         return self.factors[0] if plain else None
 
     def moved(self, places: Sequence[int], shape: tuple[int, ...]) -> "Product":
-        """Axis i becomes axis `places[i]` of a product of `shape`."""
+        """Returns a product of `shape` in which each axis i has become axis `places[i]`."""
         return Product(
             shape,
             tuple(factor.moved(places) for factor in self.factors),
@@ -95,6 +122,7 @@ class Product:
         )
 
     def times(self, other: "Product") -> "Product":
+        """Returns the entrywise product with `other`, whose axes must already be aligned with these."""
         return Product(
             self.shape,
             self.factors + other.factors,
@@ -105,7 +133,7 @@ class Product:
 
 
 class Rows(NamedTuple):
-    """`weights[i] * values[source[i]]` for each i, as in Entries."""
+    """Describes rows in factored form: row i is `weights[i] * values[source[i]]`, as in `Entries`."""
 
     values: Array
     source: Array
@@ -113,14 +141,22 @@ class Rows(NamedTuple):
 
 
 def rows_of(product: Product, dtype: DTypeLike) -> Rows | None:
-    """The rows along the last axis, if they are made of fewer rows than there are."""
+    """Factors the rows of a product, which lie along its last axis, for use in a scatter-add.
+
+    Args:
+        product: The scatter-add's updates.
+        dtype: Their dtype.
+
+    Returns:
+        The rows with a flat `source`, or `None` unless they are multiples of fewer distinct rows.
+    """
     *others, axis = range(len(product.shape))
-    view = _View(product, axis, tuple(others), _backend.widen(dtype))
+    view = _RowView(product, axis, tuple(others), _backend.widen(dtype))
     if not view.masks_whole_rows or 0 in product.shape or not jnp.issubdtype(dtype, jnp.floating):
         return None
     if not product.lookups:
         rows = view.broadcast_rows()
-    elif len(product.lookups) == 1 and product.lookups[0].axis == axis and not view.wide_factors:
+    elif len(product.lookups) == 1 and product.lookups[0].axis == axis and not view.column_factors:
         rows = (
             view.looked_up_rows(product.lookups[0]) if view.is_small(product.lookups[0]) else None
         )
@@ -134,18 +170,28 @@ def rows_of(product: Product, dtype: DTypeLike) -> Rows | None:
 
 
 def summed(product: Product, axes: Axes, dtype: DTypeLike) -> Array | None:
-    """The sum over `axes`, if it is a pooled lookup or the dot products of looked-up rows."""
+    """Sums a product with a back-end operation that materializes no looked-up rows.
+
+    Args:
+        product: The array to sum.
+        axes: The axes to sum over.
+        dtype: The result's dtype.
+
+    Returns:
+        The sum if it is a pooled lookup (a sum across rows) or the dot products of looked-up rows (a
+        sum along each row), and otherwise `None`.
+    """
     if not product.lookups or product.rounded or not axes or 0 in product.shape:
         return None
     lookup = max(product.lookups, key=lambda lookup: len(lookup.table))
-    axis, wide = lookup.axis, _backend.widen(lookup.table.dtype)
+    axis, compute_dtype = lookup.axis, _backend.widen(lookup.table.dtype)
     kept = tuple(a for a in range(len(product.shape)) if a not in axes and a != axis)
-    view = _View(product, axis, (*kept, *(a for a in axes if a != axis)), wide)
+    view = _RowView(product, axis, (*kept, *(a for a in axes if a != axis)), compute_dtype)
     if (
-        _backend.widen(dtype) != wide
+        _backend.widen(dtype) != compute_dtype
         or not view.masks_whole_rows
         or any(other.axis != axis for other in product.lookups)
-        or math.prod(lookup.ids.sizes.values()) < view.count  # As in a product with a matrix.
+        or math.prod(lookup.ids.sizes.values()) < view.count  # Rows repeat, as in a matmul.
     ):
         return None
     if axis not in axes:
@@ -157,19 +203,29 @@ def summed(product: Product, axes: Axes, dtype: DTypeLike) -> Array | None:
 
 
 def reshaped(product: Product, shape: tuple[int, ...]) -> Product | None:
-    """The product with other leading axes, or None if it changes its last axis too."""
+    """Merges or splits the leading axes of a product.
+
+    Args:
+        product: The array to reshape.
+        shape: The new shape.
+
+    Returns:
+        The reshaped product, or `None` if the last axis changes or the rows cannot be described as
+        lookups.
+    """
     *others, axis = range(len(product.shape))
     if shape[-1] != product.shape[-1] or any(lookup.axis != axis for lookup in product.lookups):
         return None
-    view = _View(product, axis, tuple(others), jnp.dtype(bool))
+    view = _RowView(product, axis, tuple(others), jnp.dtype(bool))
 
     def flat(factor: Factor) -> Factor:
         return Factor.of(view.spread(factor).reshape(shape[:-1]))
 
     lookups = [Lookup(x.table, flat(x.ids), len(shape) - 1, x.fill) for x in product.lookups]
-    if view.wide_factors:  # A broadcast does not survive, but it can be written as a lookup.
-        dtype = jnp.result_type(*(factor.array for factor in view.wide_factors))
-        rows = dataclasses.replace(view, dtype=dtype).broadcast_rows(view.wide_factors)
+    if view.column_factors:
+        # Merging or splitting axes breaks a broadcast, so express it as a lookup of its distinct rows.
+        dtype = jnp.result_type(*(factor.array for factor in view.column_factors))
+        rows = dataclasses.replace(view, dtype=dtype).broadcast_rows(view.column_factors)
         if rows is None:
             return None
         ids = Factor.of(rows.source.reshape(shape[:-1]))
@@ -177,13 +233,20 @@ def reshaped(product: Product, shape: tuple[int, ...]) -> Product | None:
     if not lookups or not view.masks_whole_rows:
         return None
     masks = tuple((flat(mask), flag) for mask, flag in product.masks)
-    factors = tuple(map(flat, view.narrow_factors))
+    factors = tuple(map(flat, view.row_factors))
     return Product(shape, factors, tuple(lookups), masks, product.rounded)
 
 
 @dataclasses.dataclass(frozen=True)
-class _View:
-    """A product as rows along `axis`, with a dimension for each of its `others`."""
+class _RowView:
+    """Presents a product as a batch of rows.
+
+    Attributes:
+        product: The product.
+        axis: The axis along which each row lies.
+        others: The remaining axes, in the order in which they form the batch.
+        dtype: The compute dtype.
+    """
 
     product: Product
     axis: int
@@ -192,63 +255,79 @@ class _View:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Returns the shape of the batch."""
         return tuple(self.product.shape[axis] for axis in self.others)
 
     @property
     def count(self) -> int:
+        """Returns the number of rows in the batch."""
         return math.prod(self.shape)
 
     @property
     def masks_whole_rows(self) -> bool:
+        """Returns whether every mask is the same for all the columns of a row."""
         return all(self.axis not in mask.sizes for mask, _ in self.product.masks)
 
     @property
-    def wide_factors(self) -> list[Factor]:
+    def column_factors(self) -> list[Factor]:
+        """Returns the factors that vary from column to column."""
         return [factor for factor in self.product.factors if self.axis in factor.sizes]
 
     @property
-    def narrow_factors(self) -> list[Factor]:
+    def row_factors(self) -> list[Factor]:
+        """Returns the factors that are one number for a whole row."""
         return [factor for factor in self.product.factors if self.axis not in factor.sizes]
 
     def is_small(self, lookup: Lookup) -> bool:
-        """Whether its table may stand for the rows. A large one may be a parameter, to be copied."""
+        """Returns whether the lookup's table can serve as the distinct rows of factored `Rows`.
+
+        It must have fewer rows than the batch. A larger table may be a parameter, and keeping that in a
+        gradient would make XLA copy it before the update.
+        """
         return len(lookup.table) < self.count and lookup.fill in (None, 0)
 
     def spread(self, factor: Factor) -> Array:
+        """Broadcasts a factor that is one number for each row to the shape of the batch."""
         return jnp.broadcast_to(factor.over(self.others), self.shape)
 
     def weights(self, factors: Iterable[Factor]) -> Array | None:
+        """Multiplies factors that are one number for each row. Returns `None` if there are none."""
         arrays = [self.spread(factor).astype(self.dtype) for factor in factors]
         return functools.reduce(operator.mul, arrays) if arrays else None
 
     def masked(self, x: Array, otherwise: ArrayLike) -> Array:
+        """Returns `x`, which has a number for each row, with `otherwise` at the masked rows."""
         for mask, flag in self.product.masks:
             x = jnp.where(self.spread(mask) == flag, x, otherwise)
         return x
 
     def ids(self, lookup: Lookup) -> Array:
+        """Returns the int32 id of each row, clipped if the lookup clips."""
         ids, count = self.spread(lookup.ids), len(lookup.table)
         ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
         return narrow(jnp.clip(ids, 0, count - 1) if lookup.fill is None else ids, count)
 
     def reads_nan(self, lookup: Lookup) -> Array | None:
+        """Returns which unmasked rows read a NaN fill, or `None` if the lookup has no such fill."""
         if lookup.fill in (None, 0):
             return None
         ids = self.ids(lookup)
         return self.masked((ids < 0) | (ids >= len(lookup.table)), False)
 
     def looked_up_rows(self, lookup: Lookup) -> Rows:
+        """Returns the lookup times the row factors, with -1 as the source of masked rows."""
         source = self.masked(self.ids(lookup), -1)
-        return Rows(lookup.table, source, self.weights(self.narrow_factors))
+        return Rows(lookup.table, source, self.weights(self.row_factors))
 
     def broadcast_rows(self, factors: Sequence[Factor] | None = None) -> Rows | None:
-        """The product of the factors, by default all, or None if that has a row for each."""
+        """Returns the product of `factors`, by default all, or `None` if no row of it repeats."""
         factors = self.product.factors if factors is None else factors
-        used = tuple(a for a in self.others if any(a in f.sizes for f in self.wide_factors))
+        used = tuple(a for a in self.others if any(a in f.sizes for f in self.column_factors))
         sizes = [self.product.shape[axis] for axis in used]
         if math.prod(sizes) >= self.count:
             return None
-        # Whatever varies no more than the rows do, such as a mean's divisor, goes into them.
+        # A factor that varies only on axes where the distinct rows do, such as a mean's divisor, is
+        # multiplied into those rows. The other factors become weights.
         inside = [f for f in factors if set(f.sizes) <= {*used, self.axis}]
         values = jnp.ones((*sizes, self.product.shape[self.axis]), self.dtype)
         for factor in inside:
@@ -261,8 +340,9 @@ class _View:
         )
 
 
-def _pooled(view: _View, lookup: Lookup, bag_dims: int) -> Array | None:
-    if len(view.product.lookups) > 1 or view.wide_factors:
+def _pooled(view: _RowView, lookup: Lookup, bag_dims: int) -> Array | None:
+    """Sums the rows over all but the first `bag_dims` axes of the batch, as a pooled lookup."""
+    if len(view.product.lookups) > 1 or view.column_factors:
         return None
     shape = *view.shape[:bag_dims], math.prod(view.shape[bag_dims:])
     table, ids, weights = view.looked_up_rows(lookup)
@@ -273,11 +353,12 @@ def _pooled(view: _View, lookup: Lookup, bag_dims: int) -> Array | None:
     return total
 
 
-def _dots(view: _View, lookup: Lookup) -> Array | None:
+def _dots(view: _RowView, lookup: Lookup) -> Array | None:
+    """Sums along each row, as the dot products of `lookup` with a few distinct rows."""
     rest = [other for other in view.product.lookups if other is not lookup]
-    if not rest and view.wide_factors:
+    if not rest and view.column_factors:
         rows = view.broadcast_rows()
-    elif len(rest) == 1 and not view.wide_factors and view.is_small(rest[0]):
+    elif len(rest) == 1 and not view.column_factors and view.is_small(rest[0]):
         rows = view.looked_up_rows(rest[0])
     else:
         return None

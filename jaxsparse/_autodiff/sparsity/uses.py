@@ -1,4 +1,13 @@
-"""What the forward pass does with a leaf, where its gradient alone does not show it."""
+"""Answers the question: what does the forward pass do with each leaf?
+
+The gradient alone leaves two things open. A zero gradient may belong to an unused dense layer or to a
+table that is looked up under `stop_gradient`. The table needs an empty sparse gradient, or an optimizer
+would step and decay all its rows. And a sparse gradient may still take table-sized work, as that of
+`tanh(table)[ids]` does, which deserves a warning.
+
+This interpreter computes nothing. It follows each leaf through the arrays of its size that are made
+from it.
+"""
 
 import dataclasses
 import math
@@ -21,18 +30,34 @@ _CHEAP = _jaxprs.ALIASES.union(
 
 @dataclasses.dataclass
 class Uses:
-    any: bool = False  # Whether anything is computed from its entries.
+    """Holds what a program does with one leaf.
+
+    Attributes:
+        any: Whether anything is computed from the leaf's entries.
+        looked_up: Whether the leaf is gathered from, or sliced at a dynamic position.
+        costly: The first equation that applies a function to the whole leaf which its gradient needs
+            too, so that XLA cannot confine the work to the looked-up rows.
+    """
+
+    any: bool = False
     looked_up: bool = False
-    costly: JaxprEqn | None = None  # A function of the whole leaf, which its gradient needs too.
+    costly: JaxprEqn | None = None
 
 
 def uses_of(program: _jaxprs.Program) -> list[Uses]:
-    """For each of the program's arguments, which are the leaves."""
+    """Finds what a program does with each of its arguments.
+
+    Args:
+        program: The jaxpr of `jax.value_and_grad`, whose arguments are the differentiated leaves.
+
+    Returns:
+        The uses of each leaf, in order.
+    """
     invars = _jaxprs.opened(program).invars
     uses = [Uses() for _ in invars]
     _follow(program, [frozenset([i]) for i in range(len(invars))], uses, None)
-    # jax.numpy answers a lookup of no ids with an empty array, and its operand is not recorded. So a
-    # leaf that is otherwise unused is taken to be the table if it has rows of that shape.
+    # jax.numpy turns a lookup of no ids into an empty constant, and the jaxpr does not mention the
+    # table. A leaf that is otherwise unused is taken to be that table if its rows have the right shape.
     empties = [eqn.outvars[0] for eqn in _equations(program) if _is_empty_constant(eqn)]
     for var, use in zip(invars, uses, strict=True):
         if not use.any and shape_of(var):
@@ -46,13 +71,23 @@ def _follow(
     uses: list[Uses],
     call: JaxprEqn | None,
 ) -> list[frozenset[int]]:
-    """Follows the arrays that are as large as a leaf. Each is known by the leaves that it is made of."""
+    """Walks a jaxpr and records its uses of the leaves.
+
+    Args:
+        program: The jaxpr.
+        args: For each argument, the positions of the leaves of which it is a leaf-sized function.
+        uses: The record of each leaf, which is updated in place.
+        call: The enclosing equation whose source line stands in for equations that have none.
+
+    Returns:
+        For each output, the leaves of which it is a leaf-sized function.
+    """
     jaxpr, nothing = _jaxprs.opened(program), frozenset[int]()
     made_of = dict(zip(map(id, jaxpr.invars), args, strict=True))
     for eqn in jaxpr.eqns:
         inputs = [made_of.get(id(atom), nothing) for atom in eqn.invars]
         if any(inputs):
-            # The inside of a jax.numpy function has no line of the user's, but the call has.
+            # An equation inside a jax.numpy function has no line of user code, so use the call's.
             located = eqn if call is None or _jaxprs.source_line(eqn) else call
             made_of.update(
                 zip(map(id, eqn.outvars), _step(eqn, inputs, uses, located), strict=False)
@@ -63,6 +98,7 @@ def _follow(
 def _step(
     eqn: JaxprEqn, inputs: list[frozenset[int]], uses: list[Uses], located: JaxprEqn
 ) -> Sequence[frozenset[int]]:
+    """Records one equation's uses, and returns the leaves behind its results, or `()` for none."""
     name = eqn.primitive.name
     if name in _jaxprs.CALLS | _jaxprs.REMAT:
         return _follow(_jaxprs.body_of(eqn), inputs, uses, located)
@@ -72,10 +108,10 @@ def _step(
             _follow(branch, inputs[1:], uses, located)
         return ()
     if name == "scan":
-        whole = sum(scan_layout(eqn))
-        sliced = [frozenset[int]()] * (len(inputs) - whole)
-        _follow(eqn.params["jaxpr"], [*inputs[:whole], *sliced], uses, located)
-        inputs = inputs[whole:]
+        unsliced = sum(scan_layout(eqn))
+        sliced = [frozenset[int]()] * (len(inputs) - unsliced)
+        _follow(eqn.params["jaxpr"], [*inputs[:unsliced], *sliced], uses, located)
+        inputs = inputs[unsliced:]
     if name == "while":
         count = eqn.params["cond_nconsts"]
         carry = inputs[count + eqn.params["body_nconsts"] :]
@@ -92,7 +128,7 @@ def _step(
         return ()
     size = math.prod(shape_of(eqn.outvars[0]))
     pairs = zip(eqn.invars, inputs, strict=True)
-    if name in _jaxprs.ENTRYWISE:  # A scale that is broadcast over a table is not itself one.
+    if name in _jaxprs.ENTRYWISE:  # A scale that is broadcast over a table does not become a table.
         inputs = [leaves for atom, leaves in pairs if math.prod(shape_of(atom)) == size]
     leaves = frozenset[int]().union(*inputs)
     if name not in _CHEAP:
@@ -106,6 +142,7 @@ def _is_static(dynamic_slice: JaxprEqn) -> bool:
 
 
 def _equations(program: _jaxprs.Program) -> Iterator[JaxprEqn]:
+    """Yields every equation of a jaxpr and of the jaxprs inside it."""
     for eqn in _jaxprs.opened(program).eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
@@ -118,6 +155,7 @@ def _is_empty_constant(eqn: JaxprEqn) -> bool:
 
 
 def _could_be_rows_of(table: _jaxprs.Atom, empty: _jaxprs.Atom) -> bool:
+    """Returns whether looking up no ids in `table` could give the shape and dtype of `empty`."""
     row, shape = shape_of(table)[1:], shape_of(empty)
     ids = shape[: len(shape) - len(row)]
     matches = (*ids, *row) == shape and dtype_of(table) == dtype_of(empty)

@@ -1,4 +1,4 @@
-"""One rule a primitive. A primitive without one has a dense result, so a gap is never wrong."""
+"""Registers the sparsity rules. A primitive without a rule has a dense, correct result."""
 
 from . import arithmetic, control, devices, layout, lookups
 

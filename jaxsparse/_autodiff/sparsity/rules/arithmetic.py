@@ -1,4 +1,4 @@
-"""Linear arithmetic: the transposes of reusing, casting, scaling and masking a table."""
+"""Defines the rules for the linear arithmetic of reusing, casting, scaling or masking a table."""
 
 import operator
 from collections.abc import Callable
@@ -48,7 +48,8 @@ def _convert(eqn: JaxprEqn, x: Value) -> Sparsity:
 @sparsity_rule("mul")
 def _mul(eqn: JaxprEqn, x: Value, y: Value) -> Sparsity:
     sparsities = _unbroadcast(eqn, 0, x), _unbroadcast(eqn, 1, y)
-    # A factor that happens to be zero or sparse is not the gradient, if the other is looked up.
+    # One operand is the gradient and the other scales it. If both are sparse, as when the scale
+    # happens to be zero, the gradient is the one that comes from a lookup.
     swap = isinstance(sparsities[0], Dense) or (
         sparsities[1].looked_up and not sparsities[0].looked_up
     )
@@ -69,6 +70,8 @@ def _div(eqn: JaxprEqn, x: Value, y: Value) -> Sparsity:
 
 @sparsity_rule("select_n")
 def _select(eqn: JaxprEqn, which: Value, *cases: Value) -> Sparsity:
+    """Treats a selection as the sum of its cases, each masked to where it is chosen."""
+
     def masked(number: int, case: Value) -> Sparsity:
         def keep(values: Array, which: Array) -> Array:
             return jnp.where(jnp.asarray(which, jnp.int32) == number, values, 0)
@@ -80,7 +83,11 @@ def _select(eqn: JaxprEqn, which: Value, *cases: Value) -> Sparsity:
 
 @rule("reduce_sum")
 def _reduce_sum(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
-    """The transpose of broadcasting a table, as vmap does, or a learned scale's gradient."""
+    """Sums a sparse array from its scatters, without building it.
+
+    Such a sum is the transpose of broadcasting a table, as vmap does, or the gradient of a learned
+    scale.
+    """
     sparsity, shape, axes = inputs[0].sparsity, shape_of(eqn.invars[0]), eqn.params["axes"]
     if not isinstance(sparsity, ScatterSum) or sparsity.carries or not sparsity.scatters:
         return None
@@ -94,7 +101,8 @@ def _reduce_sum(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
     dtype, mesh = inputs[0].array.dtype, mesh_of(inputs[0].array)
     if mesh and mesh.explicit_axes:
         total = jax.sharding.reshard(total, eqn.outvars[0].aval.sharding)  # type: ignore[attr-defined]
-    # Without whole rows it is more likely a bias, of whose layer some outputs were picked.
+    # The sum stays sparse only if it has whole rows. Single entries are more likely the gradient of a
+    # dense layer's bias, where the model picked some of the layer's outputs.
     if all(0 < scatter.k < total.ndim for scatter in scatters):
         summed = ScatterSum(
             tuple(scatter.having(values=scatter.values.astype(dtype)) for scatter in scatters)
@@ -104,6 +112,7 @@ def _reduce_sum(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
 
 
 def _summed(scatter: Scatter, shape: tuple[int, ...], axes: tuple[int, ...]) -> Scatter:
+    """Sums a scatter over `axes`, by dropping those columns of its indices and summing its values."""
     inside = scatter.inside(shape)
     values = jnp.sum(widened(scatter.values), [a - scatter.k + 1 for a in axes if a >= scatter.k])
     values = jnp.where(lax.expand_dims(inside, range(1, values.ndim)), values, 0)
@@ -112,7 +121,7 @@ def _summed(scatter: Scatter, shape: tuple[int, ...], axes: tuple[int, ...]) -> 
 
 
 def _unbroadcast(eqn: JaxprEqn, position: int, x: Value) -> Sparsity:
-    """The operand's sparsity, unless the primitive repeats its scatters by broadcasting."""
+    """Returns an operand's sparsity, or dense if the primitive broadcasts it and it is not zero."""
     same = shape_of(eqn.invars[position]) == shape_of(eqn.outvars[0])
     if same or (isinstance(x.sparsity, ScatterSum) and x.sparsity.is_zero):
         return x.sparsity
@@ -120,12 +129,14 @@ def _unbroadcast(eqn: JaxprEqn, position: int, x: Value) -> Sparsity:
 
 
 def _on_values(eqn: JaxprEqn, sparsity: Sparsity, f: Callable[[Array], Array]) -> Sparsity:
+    """Applies a linear function that is the same for every row to each scatter's values."""
     return each(eqn, sparsity, lambda scatter: scatter.having(values=f(scatter.values)))
 
 
 def _with_operand(
     eqn: JaxprEqn, sparsity: Sparsity, operand: Any, f: Callable[[Array, Array], Array]
 ) -> Sparsity:
+    """Replaces each scatter's values by `f(values, operand at the scatter's indices)`."""
     if isinstance(sparsity, Dense):
         return blocked(eqn, [sparsity])
 

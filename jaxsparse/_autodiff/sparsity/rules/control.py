@@ -1,4 +1,4 @@
-"""Primitives that hold programs: jit, remat, cond and scan."""
+"""Defines the rules for primitives that hold jaxprs: calls, jit, remat, cond and scan."""
 
 import dataclasses
 import functools
@@ -24,13 +24,15 @@ def _call(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
 
 @rule("jit")
 def _jit(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
+    """Inlines a jit, and turns its shardings into constraints."""
+
     def constrained(x: Value, sharding: Any) -> Value:
         if not isinstance(sharding, jax.sharding.Sharding):
             return x
         return Value(lax.with_sharding_constraint(x.array, sharding), x.sparsity)
 
     def located(x: Value) -> Value:
-        # The inside of a jax.numpy function has no line of the user's, but the call has.
+        # An equation inside a jax.numpy function has no line of user code, so use the call's.
         cause = x.sparsity.cause if isinstance(x.sparsity, Dense) else None
         if cause and not _jaxprs.source_line(cause):
             cause = cause.replace(source_info=eqn.source_info)
@@ -44,6 +46,7 @@ def _jit(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
 
 @rule(*_jaxprs.REMAT)
 def _remat(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
+    """Inlines a rematerialized body if any of its results is sparse or holds a lookup's gradient."""
     body = eqn.params["jaxpr"]
     if not any(
         isinstance(sparsity, ScatterSum) or sparsity.looked_up
@@ -51,7 +54,8 @@ def _remat(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
     ):
         return None
     if eqn.params["differentiated"] and eqn.params["prevent_cse"]:
-        # This is what stops XLA from merging the recomputation with the forward pass.
+        # Without a barrier XLA would merge the recomputation with the forward pass. Sparse operands
+        # bypass the barrier, which would keep their dense forms alive.
         held = lax.optimization_barrier(
             [
                 None if isinstance(x.sparsity, ScatterSum) or is_ref(x.array) else x.array
@@ -66,7 +70,11 @@ def _remat(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
 
 @rule("cond")
 def _cond(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
-    """A result lists the scatters of every branch, with padding for those that were not taken."""
+    """Runs a cond whose sparse results list the scatters of every branch.
+
+    All branches must return the same shapes. So each returns its own scatters, and padding in place of
+    the scatters of the other branches.
+    """
     if eqn.params.get("branches_platforms") is not None:
         return None
     index, *operands = inputs
@@ -80,11 +88,11 @@ def _cond(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
         results = evaluate(branches[taken], operands)
         for i, sparsity in enumerate(merged):
             if isinstance(sparsity, ScatterSum):
-                own = [
+                parts = [
                     results[i].sparsity if b == taken else _padding(x)
                     for b, x in enumerate(options[i])
                 ]
-                sparsity = _merged(eqn, own)
+                sparsity = _merged(eqn, parts)
             results[i] = Value(results[i].array, sparsity)
         return results
 
@@ -93,7 +101,14 @@ def _cond(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
 
 @rule("scan")
 def _scan(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-    """A carry that only gains scatters becomes the stack of what each iteration adds."""
+    """Runs a scan, and stacks the scatters that each iteration adds to a carry or returns.
+
+    JAX accumulates the gradient of a table that a loop reads in a table-sized carry. The body is
+    interpreted with a token in place of each carry's sparsity. If a carry comes back as its own token
+    plus some scatters, the final carry is the initial one plus the scatters of all iterations. Those
+    become outputs of the scan, and the dense carry becomes dead code. A carry that changes in any other
+    way is dense.
+    """
     consts, carried = scan_layout(eqn)
     init, xs = inputs[consts : consts + carried], [x.array for x in inputs[consts + carried :]]
     fixed = [Value(x.array, _settled(eqn, x.sparsity)) for x in inputs[:consts]]
@@ -131,11 +146,12 @@ def _scan(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
 
 
 def _sparsities(jaxpr: _jaxprs.Program, inputs: list[Value]) -> list[Sparsity]:
-    """The sparsities of a program's results, with shapes in place of arrays."""
+    """Returns the sparsity of each of a jaxpr's results, with shapes in place of arrays."""
     return jax.eval_shape(lambda: [x.sparsity for x in evaluate(jaxpr, inputs)])
 
 
 def _merged(eqn: JaxprEqn, sparsities: Sequence[Sparsity]) -> Sparsity:
+    """Joins the scatters that the branches give for one result. All must hold the same carries."""
     total = add(eqn, *sparsities)
     carries = {sparsity.carries for sparsity in sparsities if isinstance(sparsity, ScatterSum)}
     if isinstance(total, Dense) or len(carries) > 1:
@@ -144,6 +160,8 @@ def _merged(eqn: JaxprEqn, sparsities: Sequence[Sparsity]) -> Sparsity:
 
 
 def _padding(sparsity: Any) -> ScatterSum:
+    """Returns scatters of the same shapes as those of `sparsity` that add nothing."""
+
     def nothing(scatter: Scatter) -> Scatter:
         zeros = jax.tree.map(jnp.zeros_like, scatter)
         return zeros.having(jnp.full_like(scatter.indices, -1))
@@ -152,16 +170,24 @@ def _padding(sparsity: Any) -> ScatterSum:
 
 
 def _gained(eqn: JaxprEqn, sparsity: Sparsity, total: tuple[Any, ...]) -> Sparsity:
+    """Returns what was added to the carry whose token is `total`, or dense if it changed otherwise."""
     if isinstance(sparsity, ScatterSum) and sparsity.carries == total:
         return ScatterSum(sparsity.scatters)
     return blocked(eqn, [sparsity])
 
 
 def _settled(eqn: JaxprEqn, sparsity: Sparsity) -> Sparsity:
+    """Returns `sparsity`, or dense if it includes a carry, whose token means nothing in another scope."""
     return _gained(eqn, sparsity, ())
 
 
 def _unstacked(sparsity: Sparsity, iteration_is_axis: bool) -> Sparsity:
+    """Flattens scatters that a scan has stacked along a leading axis of iterations.
+
+    With `iteration_is_axis`, the array is a stacked output and the iteration becomes its first index.
+    Otherwise the array is a carry, to which all iterations add.
+    """
+
     def flat(scatter: Scatter) -> Scatter:
         indices, source = scatter.indices, scatter.source
         if iteration_is_axis:

@@ -1,4 +1,4 @@
-"""Primitives that move a table's gradient between devices."""
+"""Defines the rules for primitives that move a table's gradient between devices."""
 
 from jax.extend.core import JaxprEqn
 
@@ -15,7 +15,10 @@ def _placement(_: JaxprEqn, x: Value) -> Sparsity:
 
 @sparsity_rule("psum", "psum_invariant")
 def _psum(eqn: JaxprEqn, *operands: Value) -> list[Sparsity]:
-    """Inside shard_map, the transpose of using a replicated table on every device."""
+    """Sums a sparse array over devices by gathering every device's scatters.
+
+    Inside shard_map, a psum is the transpose of using a replicated table on every device.
+    """
     axes = eqn.params["axes"]
     if eqn.params.get("axis_index_groups") or any(isinstance(axis, int) for axis in axes):
         return [blocked(eqn, [x.sparsity]) for x in operands]

@@ -1,5 +1,6 @@
-"""Primitives that move entries about: the transposes of slicing, joining and reshaping a table."""
+"""Defines the rules for moving entries, which come from slicing, joining or reshaping a table."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -25,7 +26,18 @@ def place(
     corner: Sequence[Any],
     strides: Sequence[int] | None = None,
 ) -> Scatter:
-    """A scatter of an array of shape `inner`, once that is set into zeros of shape `outer`."""
+    """Moves a scatter from an array into a larger array of zeros that contains it.
+
+    Args:
+        scatter: A scatter of the inner array.
+        inner: The inner array's shape.
+        outer: The larger array's shape.
+        corner: The position of the inner array's first entry, on each axis.
+        strides: The distance between the inner array's entries on each axis, by default 1.
+
+    Returns:
+        A scatter of the larger array. Padding stays padding.
+    """
     k, strides = scatter.k, strides or [1] * len(outer)
     moved = scatter.indices * jnp.array([strides[:k]], jnp.int32) + jnp.array(
         [corner[:k]], jnp.int32
@@ -56,6 +68,7 @@ def _reshape(eqn: JaxprEqn, x: Value, *_: Value) -> Sparsity:
 
 @sparsity_rule("transpose")
 def _transpose(eqn: JaxprEqn, x: Value) -> Sparsity:
+    """Permutes a scatter's axes, first making it finer until no sparse axis swaps with a dense one."""
     order = [int(axis) for axis in eqn.params["permutation"]]
 
     def transposed(scatter: Scatter) -> Scatter:
@@ -69,23 +82,24 @@ def _transpose(eqn: JaxprEqn, x: Value) -> Sparsity:
 
 @sparsity_rule(*JOINS)
 def _join(eqn: JaxprEqn, *parts: Value) -> Sparsity:
-    shape, axis = (
-        shape_of(eqn.outvars[0]),
-        eqn.params["axis" if "axis" in eqn.params else "dimension"],
-    )
+    """Moves the scatters of each part to that part's place in a concatenation or a stack."""
+    shape = shape_of(eqn.outvars[0])
+    axis = eqn.params["axis" if "axis" in eqn.params else "dimension"]
     sparsities, corner = [], [0] * len(shape)
     for atom, part in zip(eqn.invars, parts, strict=True):
-        own, sparsity = shape_of(atom), part.sparsity
+        part_shape, sparsity = shape_of(atom), part.sparsity
         if eqn.primitive.name == "stack":
-            own = (*own[:axis], 1, *own[axis:])
-            sparsity = _reshaped(eqn, sparsity, shape_of(atom), own)
-        sparsities.append(each(eqn, sparsity, lambda scatter: place(scatter, own, shape, corner)))  # noqa: B023
-        corner[axis] += own[axis]
+            part_shape = (*part_shape[:axis], 1, *part_shape[axis:])
+            sparsity = _reshaped(eqn, sparsity, shape_of(atom), part_shape)
+        placed = functools.partial(place, inner=part_shape, outer=shape, corner=tuple(corner))
+        sparsities.append(each(eqn, sparsity, placed))
+        corner[axis] += part_shape[axis]
     return add(eqn, *sparsities)
 
 
 @sparsity_rule(*SPLITS)
 def _split(eqn: JaxprEqn, x: Value) -> list[Sparsity]:
+    """Gives each part every scatter, in which the entries of the other parts become padding."""
     shape, axis = shape_of(eqn.invars[0]), int(eqn.params["axis"])
     sizes = [int(size) for size in eqn.params.get("sizes", [1] * shape[axis])]
 
@@ -97,7 +111,8 @@ def _split(eqn: JaxprEqn, x: Value) -> list[Sparsity]:
 
 
 def _cut(scatter: Scatter, axis: int, start: int, size: int) -> Scatter:
-    if axis < scatter.k:  # Whatever falls outside the part becomes padding by itself.
+    """Returns the scatter of the slice from `start` to `start + size` along `axis`."""
+    if axis < scatter.k:  # An index that falls outside the part is padding, so it needs no mask.
         return scatter.having(indices=scatter.indices.at[:, axis].add(-start))
     return scatter.having(
         values=lax.slice_in_dim(scatter.values, start, start + size, axis=axis - scatter.k + 1)
@@ -105,15 +120,17 @@ def _cut(scatter: Scatter, axis: int, start: int, size: int) -> Scatter:
 
 
 def _reshaped(eqn: JaxprEqn, sparsity: Sparsity, old: Shape, new: Shape) -> Sparsity:
+    """Returns the sparsity after a reshape, or dense if the row count would overflow an int32."""
     if is_zero(sparsity) or old == new:
         return sparsity
     if not new or 0 in new or isinstance(sparsity, Dense):
         return blocked(eqn, [sparsity])
-    # The places where both shapes can be cut into as many rows.
-    cuts = {math.prod(new[:k]): k for k in range(len(new), 0, -1)}
+    # Maps a number of rows to the fewest leading axes of the new shape that hold that many. A scatter
+    # is made finer until its own number of rows is one of these.
+    depths = {math.prod(new[:k]): k for k in range(len(new), 0, -1)}
 
     def depth(scatter: Scatter) -> int:
-        return next(k for k in range(scatter.k, len(old) + 1) if math.prod(old[:k]) in cuts)
+        return next(k for k in range(scatter.k, len(old) + 1) if math.prod(old[:k]) in depths)
 
     if any(math.prod(old[: depth(scatter)]) > MAX_ROWS for scatter in sparsity.scatters):
         return blocked(eqn, [sparsity])
@@ -122,7 +139,7 @@ def _reshaped(eqn: JaxprEqn, sparsity: Sparsity, old: Shape, new: Shape) -> Spar
         scatter = scatter.finer(depth(scatter))
         count = math.prod(old[: scatter.k])
         rows = jnp.where(scatter.inside(old), ravel(scatter.indices, old[: scatter.k]), count)
-        k = cuts[count]
+        k = depths[count]
         return scatter.having(
             unravel(rows, new[:k]), scatter.values.reshape(len(scatter.values), *new[k:])
         )

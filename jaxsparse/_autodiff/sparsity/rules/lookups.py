@@ -1,4 +1,4 @@
-"""Where scatters come from: the transposes of gathers, dynamic slices and static slices."""
+"""Defines the rules that create scatters: the transposes of gathers, dynamic slices and static slices."""
 
 import dataclasses
 import math
@@ -31,6 +31,7 @@ from .layout import place
 
 @sparsity_rule("scatter-add")
 def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) -> Sparsity:
+    """Describes the transpose of a gather, in factored form if the updates are a pooled gradient."""
     numbers, shape = eqn.params["dimension_numbers"], shape_of(eqn.outvars[0])
     batch_shape = shape_of(eqn.invars[1])[:-1]
     count = math.prod(batch_shape)
@@ -68,7 +69,10 @@ def _scatter_add(eqn: JaxprEqn, operand: Value, indices: Value, updates: Value) 
 
 @sparsity_rule("scatter")
 def _scatter(eqn: JaxprEqn, operand: Value, *rest: Value) -> Sparsity:
-    """What vmap makes of a dynamic slice's transpose."""
+    """Treats a scatter of unique indices into zeros as an add.
+
+    vmap turns the transpose of a dynamic slice into such a scatter.
+    """
     if is_zero(operand.sparsity) and eqn.params["unique_indices"]:
         return _scatter_add(eqn, operand, *rest)
     return blocked(eqn, [operand.sparsity])
@@ -76,6 +80,7 @@ def _scatter(eqn: JaxprEqn, operand: Value, *rest: Value) -> Sparsity:
 
 @sparsity_rule("dynamic_update_slice")
 def _dynamic_update_slice(eqn: JaxprEqn, operand: Value, update: Value, *starts: Value) -> Sparsity:
+    """Describes the transpose of a dynamic slice, which writes one block into zeros."""
     shape, window = shape_of(eqn.outvars[0]), shape_of(eqn.invars[1])
     if not is_zero(operand.sparsity):
         return blocked(eqn, [operand.sparsity])
@@ -94,6 +99,7 @@ def _dynamic_update_slice(eqn: JaxprEqn, operand: Value, update: Value, *starts:
 
 @sparsity_rule("pad")
 def _pad(eqn: JaxprEqn, operand: Value, filler: Value) -> Sparsity:
+    """Describes the transpose of a static slice, which pads the slice's gradient with zeros."""
     shape, window = shape_of(eqn.outvars[0]), shape_of(eqn.invars[0])
     config = eqn.params["padding_config"]
     if (
@@ -116,13 +122,16 @@ def _pad(eqn: JaxprEqn, operand: Value, filler: Value) -> Sparsity:
 
 
 def _noting_waste(eqn: JaxprEqn, updates: Value, result: Sparsity) -> Sparsity:
-    """Marks a lookup of much of a table, of which a second lookup reads only a little."""
+    """Marks `result` as costly if its lookup reads much of a table for a second one to read little.
+
+    The first lookup of `table[order][ids]` is an example: its gradient has a row for all of `order`.
+    """
     inner, shape, size = updates.sparsity, shape_of(eqn.outvars[0]), jnp.size(updates.array)
     if not (isinstance(inner, ScatterSum) and inner.looked_up and isinstance(result, ScatterSum)):
         return result
     needed = sum(len(s.indices) * math.prod(s.values.shape[1:]) for s in inner.scatters)
-    slots = sum(len(scatter.indices) for scatter in result.scatters)
-    if 8 * needed > size or (8 * size < math.prod(shape) and 2 * slots < shape[0]):
+    capacity = sum(len(scatter.indices) for scatter in result.scatters)
+    if 8 * needed > size or (8 * size < math.prod(shape) and 2 * capacity < shape[0]):
         return result
     return each(eqn, result, lambda scatter: dataclasses.replace(scatter, costly=eqn))
 
@@ -130,7 +139,18 @@ def _noting_waste(eqn: JaxprEqn, updates: Value, result: Sparsity) -> Sparsity:
 def _blocks(
     eqn: JaxprEqn, blocks: Array, starts: dict[int, Array], *, clip: bool, looked_up: bool = True
 ) -> Sparsity:
-    """Blocks `[n, *window]` at `starts`. One that does not fit is moved inside, or else dropped."""
+    """Describes blocks that are added into zeros of the shape of the equation's result.
+
+    Args:
+        eqn: The equation.
+        blocks: `[n, *window]` values.
+        starts: For each indexed axis, the `[n]` positions of the blocks. On other axes they start at 0.
+        clip: Whether a block that does not fit is moved inside the array. Otherwise it is dropped.
+        looked_up: False if the positions are static.
+
+    Returns:
+        One scatter, or dense if a block covers the whole array.
+    """
     shape, (count, *window) = shape_of(eqn.outvars[0]), blocks.shape
     if blocks.size == 0:
         k = 1 if shape else 0
@@ -155,18 +175,23 @@ def _blocks(
 
 
 def _sparse_ndim(shape: Sequence[int], window: Sequence[int], indexed: Sequence[int]) -> int:
-    """Up to the last axis on which one position is picked. Zero if the window is the whole array."""
+    """Returns how many leading axes to index, or zero if the window is the whole array.
+
+    They reach to the last indexed axis on which one position is picked, or else to the first on which
+    the window is partial.
+    """
     partial = [axis for axis in indexed if window[axis] < shape[axis]]
     picked = [axis for axis in partial if window[axis] == 1]
     if not partial:
         return int(0 in indexed and shape[0] == 1)
     k = 1 + (picked[-1] if picked else partial[0])
-    # Too many single entries are listed by their rows. Too many rows are refused later.
+    # If single entries are too many to number in an int32, list their rows. If the rows are too many
+    # as well, `to_entries` raises.
     return k - 1 if k == len(shape) > 1 and math.prod(shape) > MAX_ROWS else k
 
 
 def _within(start: Any, last: int, *, clip: bool) -> Array:
-    """int32 starts from 0 to `last`. Others are clipped, or become -1."""
+    """Returns int32 starts. Those outside `[0, last]` are clipped, or without `clip` become -1."""
     start = jnp.asarray(start)
     start = start.astype(jnp.int32) if start.dtype.itemsize < 4 else start
     if clip:
