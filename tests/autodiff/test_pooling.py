@@ -1,4 +1,4 @@
-"""Pooled lookups, by embedding_bag or written plainly, against jax.grad and for what they store."""
+"""Pooling, by embedding_bag or by indexing, matches jax.grad and materializes no row for each id."""
 
 import functools
 
@@ -65,7 +65,7 @@ BAGS = {
     "cond": lambda t, i, w: lax.cond(i[0, 0] > 0, lambda: as_bags(t, i, None), lambda: t[i[:, 0]]),
     "remat": jax.checkpoint(lambda t, i, w: jnp.cos(as_bags(t, i, w))),
 }
-# These need their rows, or are not pooling, and must only be right.
+# These need their rows materialized, or are not pooling, so only their values are checked.
 OTHERS = {
     "weights_in_cond": lambda t, i, w: lax.cond(True, as_bags, as_bags, t, i, w),
     "maximum": lambda t, i, w: t[i].max(1),
@@ -106,9 +106,21 @@ def check_against_jax(name, rows, dtype="float32", tolerance=2e-5):
     assert_close(actual, expected, tolerance, tolerance)
 
 
-@pytest.mark.parametrize("name", MODELS)
+# These triple their ids, to as much as 24, and so read beyond the end of a table of 11 rows.
+BEYOND_THE_END = ["fill", "out_of_bounds", "other_fill"]
+# These take dot products of looked-up rows, or multiply two lookups. A table with fewer rows than the
+# batch has ids may then serve as the distinct rows of a factored product.
+FACTORED = ["scores", "pairs", "pooled_pairs", "query", "einsum", "reshaped", "offsets", "segments"]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in BEYOND_THE_END])
 def test_the_value_and_both_gradients_are_those_of_jax(name):
-    check_against_jax(name, 30 if len(name) % 2 else 11)  # More rows than ids, or fewer.
+    check_against_jax(name, rows=30)
+
+
+@pytest.mark.parametrize("name", [*BEYOND_THE_END, *FACTORED])
+def test_a_table_with_fewer_rows_than_ids_gives_the_results_of_jax(name):
+    check_against_jax(name, rows=11)
 
 
 @pytest.mark.parametrize("name", ["where", "einsum", "two_lookups", "offsets", "segments", "scan"])
@@ -162,7 +174,7 @@ CLIPPED = optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adam(0.1))
 
 
 @pytest.mark.parametrize("name", [*PLAIN, *BAGS])
-def test_no_row_is_stored_for_each_id(native, name):
+def test_no_row_is_materialized_for_each_id(native, name):
     step = compiled(name, CLIPPED, fused=True)
     assert extra_bytes(step) < 0.2 * ROWS_BYTES
     assert kernel_calls(step)[-2:] == [["identity"], ["adam"]]
@@ -170,7 +182,7 @@ def test_no_row_is_stored_for_each_id(native, name):
 
 
 @pytest.mark.parametrize("name", ["sum", "einsum", "weighted_bag", "offsets", "segments"])
-def test_in_two_calls_only_the_update_is(native, name):
+def test_a_step_in_two_calls_materializes_only_the_update(native, name):
     assert extra_bytes(compiled(name, CLIPPED, fused=False)) < 1.2 * ROWS_BYTES
 
 

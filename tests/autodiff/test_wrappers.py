@@ -1,4 +1,4 @@
-"""Every interpreter of a model's jaxpr sees through the same wrappers and placements.
+"""Every interpreter of a user's jaxpr sees through the same wrappers and placements.
 
 The tests of the whole list only trace, since the form of each answer shows in its shapes.
 """
@@ -6,6 +6,7 @@ The tests of the whole list only trace, since the form of each answer shows in i
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -110,6 +111,31 @@ def test_check_step_finds_the_lookup_and_no_pass_over_the_table(name):
 def test_a_placed_table_is_materialized_if_the_table_is(name):
     place = PLACEMENTS[name]
     assert answer(name, lambda t, _: [is_stored(place(x)) for x in (t, 2 * t)]) == [True, False]
+
+
+# `lift` runs a transformation on a few rows of the table, and has no rule for these primitives.
+REFUSED_BY_LIFT = {
+    "scan": "scan",
+    "fori_loop": "scan",
+    "sharding_constraint": "sharding_constraint",
+    "reshard": "reshard",
+    "pvary": "pvary",
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_lift_gives_a_row_for_each_id_or_names_what_it_refuses(name):
+    norm = loss_through(name, lambda g, _: (g * g).sum())
+    tx = jaxsparse.lift(optax.stateless(lambda g, _: g * norm(g, IDS)))
+
+    def update_capacity(t, ids):
+        return capacity(tx.update(jaxsparse.SparseRows(IDS, t[:6], t.shape), tx.init(t))[0])
+
+    if name in REFUSED_BY_LIFT:
+        with pytest.raises(ValueError, match=f"`{REFUSED_BY_LIFT[name]}`"):
+            answer(name, update_capacity)
+    else:
+        assert answer(name, update_capacity) == len(IDS)
 
 
 def in_a_while_loop(t, ids):

@@ -175,7 +175,9 @@ def test_a_dense_use_is_named():
     def tied(p, i):
         return jnp.sin(p["t"][i] @ p["t"].T).sum()
 
-    assert f"used whole at {line_of(tied)}" in only_problem(check(*training(tied)))
+    problem = only_problem(check(*training(tied)))
+    assert f"used whole at {line_of(tied)}" in problem
+    assert "separate weights or sampled rows" in problem
 
 
 def test_a_dense_carry_is_named():
@@ -222,7 +224,10 @@ def freezing(freezer):
     return optax.partition({"t": freezer, "w": jaxsparse.adam(0.1)}, {"t": "t", "w": "w"})
 
 
-# XLA may learn to avoid any of these, so its own count of their memory says whether it has.
+# Each of these makes XLA allocate a table-sized temporary on the CPU in JAX 0.10. Another compiler may
+# avoid some, and the report must then be empty. None can avoid a gradient that has every row.
+ALL_ARE_COSTLY = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+ALWAYS_COSTLY = {"reordered"}
 COSTLY = {
     "where": (training(apply=choose_by_where), PARAMS, "optax.apply_if_finite"),
     "side_read": (training(apply=read_on_the_side), PARAMS, "Read rows only inside the loss"),
@@ -255,11 +260,14 @@ def test_a_table_sized_temporary_is_named(name):
         params, jax.eval_shape(tx.init, params), IDS
     )
     report = check(step, tx, params)
-    if extra_bytes(compile_as_users_do(lowered)) < 0.05 * ROWS * WIDTH * 4:
-        assert report.problems == []
-    else:
+    has_temporary = extra_bytes(compile_as_users_do(lowered)) >= 0.05 * ROWS * WIDTH * 4
+    if ALL_ARE_COSTLY or name in ALWAYS_COSTLY:
+        assert has_temporary
+    if has_temporary:
         assert only_problem(report).startswith("params['t']")
         assert expected in only_problem(report)
+    else:
+        assert report.problems == []
 
 
 def test_a_pass_that_needs_no_memory_is_named():
