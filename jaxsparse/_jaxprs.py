@@ -133,44 +133,22 @@ def interpret(
     return [read(x) for x in inner.outvars]
 
 
-def ancestors(jaxpr: Program, outputs: Sequence[Atom], effects: bool = False) -> list[JaxprEqn]:
+def ancestors(jaxpr: Program, outputs: Sequence[Atom]) -> list[JaxprEqn]:
     """Finds the equations that some outputs depend on.
 
     Args:
         jaxpr: The program. Its inner jaxprs are not searched.
         outputs: Variables of the program.
-        effects: Whether to include equations with side effects, and all that those depend on.
 
     Returns:
         The equations, last first.
     """
     needed, found = set(map(id, outputs)), []
     for eqn in reversed(opened(jaxpr).eqns):
-        if (effects and eqn.effects) or any(id(var) in needed for var in eqn.outvars):
+        if any(id(var) in needed for var in eqn.outvars):
             found.append(eqn)
             needed.update(map(id, eqn.invars))
     return found
-
-
-def run_live(closed: ClosedJaxpr, outputs: int) -> list[jax.Array]:
-    """Evaluates the first outputs of a jaxpr, skipping the equations that they do not need.
-
-    Args:
-        closed: A program without arguments.
-        outputs: How many of its leading outputs to compute.
-
-    Returns:
-        Those outputs.
-    """
-    inner = opened(closed)
-    wanted = [i < outputs for i in range(len(inner.outvars))]
-    live, _ = partial_eval.dce_jaxpr(inner, wanted, instantiate=True)
-    traced = any(isinstance(x, jax.core.Tracer) for x in closed.consts)
-    if traced or not any(eqn.primitive.name in CONTROL_FLOW for eqn in live.eqns):
-        return jax.core.eval_jaxpr(live, closed.consts)
-    # Every eager call traces new loops and branches. Run one by one, each would leave an executable in
-    # JAX's cache for good. The executable of a temporary jitted function is freed with the function.
-    return jax.jit(lambda consts: jax.core.eval_jaxpr(live, consts))(closed.consts)
 
 
 def without_dead_code(compute: Callable[[], Tree]) -> Tree:
@@ -187,7 +165,17 @@ def without_dead_code(compute: Callable[[], Tree]) -> Tree:
         The result of `compute()`.
     """
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), run_live(closed, len(closed.out_avals)))
+    live, _ = partial_eval.dce_jaxpr(
+        opened(closed), [True] * len(closed.out_avals), instantiate=True
+    )
+    traced = any(isinstance(x, jax.core.Tracer) for x in closed.consts)
+    if traced or not any(eqn.primitive.name in CONTROL_FLOW for eqn in live.eqns):
+        results = jax.core.eval_jaxpr(live, closed.consts)
+    else:
+        # Every eager call traces new loops and branches. Run one by one, each would leave an executable
+        # in JAX's cache for good. The executable of a temporary jitted function is freed with it.
+        results = jax.jit(lambda consts: jax.core.eval_jaxpr(live, consts))(closed.consts)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def source_line(eqn: JaxprEqn) -> str:
