@@ -1,4 +1,4 @@
-"""Trains the text classifier from one start with dense, lazy and exact AdamW."""
+"""Trains the text classifier with dense, lazy and exact AdamW, from the same initial weights."""
 
 import functools
 import statistics
@@ -23,17 +23,19 @@ WEIGHT_DECAY = 0.1
 
 
 def train(task: Task, name: str) -> tuple[Params, list[float], float]:
+    """Returns the final parameters, the accuracy after each epoch and the median seconds per step."""
     steps = task.epochs * task.steps_per_epoch
     tx = OPTIMIZERS[name](optax.linear_schedule(LEARNING_RATE, 0, steps), weight_decay=WEIGHT_DECAY)
     grad: Any = jax.grad if name == "dense" else jaxsparse.grad
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Params, state: Any, batch: Split) -> tuple[Params, Any]:
-        if name == "exact":
+        if name == "exact":  # Rows must get their pending steps before the loss reads them.
             params, state = jaxsparse.catch_up(
                 params, state, jaxsparse.rows_read(loss)(params, batch)
             )
-        updates, state = tx.update(grad(loss)(params, batch), state, params)
+        grads = grad(loss)(params, batch)
+        updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
     params = initial(task.classes)
@@ -45,7 +47,7 @@ def train(task: Task, name: str) -> tuple[Params, list[float], float]:
                 params, state = jax.block_until_ready(step(params, state, batch))
                 seconds.append(time.perf_counter() - start)
                 bar.update()
-            if name == "exact":
+            if name == "exact":  # Evaluation may read any row.
                 params, state = jax.jit(jaxsparse.catch_up, donate_argnums=(0, 1))(params, state)
             curve.append(accuracy(params, task.test))
     return params, curve, statistics.median(seconds)

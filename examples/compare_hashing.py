@@ -1,4 +1,4 @@
-"""Trains the streaming text classifier with an id map and with the hashing trick, in equal tables."""
+"""Compares an id map with the hashing trick, by training the streaming classifier at each table size."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from streaming_text import Texts, accuracy, encode, initial, train_epoch
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Hashing:
-    """Stands in for an IdMap. Every id has a row for good, and may share it."""
+    """Implements the hashing trick with `IdMap`'s methods. Ids may share a row, and are never evicted."""
 
     capacity: int
 
@@ -43,6 +43,7 @@ METHODS: dict[str, Callable[[int], jaxsparse.IdMap]] = {
 def final_accuracy(
     id_map: jaxsparse.IdMap, train: Texts, test: Texts, classes: int, epochs: int
 ) -> float:
+    """Trains a new model that uses `id_map`, and returns its held-out accuracy."""
     model = initial(classes, id_map)
     for epoch in range(epochs):
         model = train_epoch(model, train, epoch)
@@ -52,6 +53,7 @@ def final_accuracy(
 def save_plot(
     sizes: Sequence[int], curves: Mapping[str, Sequence[float]], distinct: int, path: pathlib.Path
 ) -> None:
+    """Plots accuracy by table size, with a line at the number of `distinct` n-grams."""
     figure = Figure(figsize=(6.5, 4), layout="constrained")
     axes = figure.subplots()
     for (name, curve), style in zip(curves.items(), ["o-", "s-", "x--"], strict=True):

@@ -44,7 +44,7 @@ def product(x: Complex, y: Complex) -> Complex:
 
 
 def loss(params: Params, batch: Array) -> Array:
-    """The first half of the batch is true, and the second corrupted."""
+    """Returns the penalised logistic loss. The batch's first half is true, and its second false."""
     head, tail = rows(params["entity"], batch[:, 0]), rows(params["entity"], batch[:, 2])
     relation = rows(params["relation"], batch[:, 1])
     query = product(head, relation)
@@ -55,6 +55,7 @@ def loss(params: Params, batch: Array) -> Array:
 
 
 def batches(graph: Graph, steps: int, seed: int) -> Iterator[np.ndarray]:
+    """Yields true triples, followed by copies of them with a random head or tail."""
     rng, size = (
         np.random.default_rng(seed),
         max(len(graph.train) // BATCHES_AN_EPOCH, min(len(graph.train), 64)),
@@ -76,11 +77,12 @@ def train(
     grad: Callable[..., Any],
     name: str,
 ) -> tuple[Params, float]:
-    """The parameters, and the seconds a step after the first, which compiles."""
+    """Returns the trained parameters and the mean seconds per step, leaving out the one that compiles."""
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Params, state: Any, batch: Array) -> tuple[Params, Any]:
-        updates, state = tx.update(grad(loss)(params, batch), state)
+        grads = grad(loss)(params, batch)
+        updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
     params = initial(graph, seed)
@@ -93,7 +95,7 @@ def train(
 
 @functools.partial(jax.jit, static_argnums=2)
 def candidate_scores(params: Params, batch: Array, column: int) -> Array:
-    """The score of each triple with every entity in place of its head (column 0) or tail (2)."""
+    """Scores each triple with every entity in place of its head (column 0) or its tail (column 2)."""
     real, imaginary = rows(params["relation"], batch[:, 1])
     relation = real, (imaginary if column == 2 else -imaginary)
     query = product(rows(params["entity"], batch[:, 2 - column]), relation)
@@ -101,7 +103,10 @@ def candidate_scores(params: Params, batch: Array, column: int) -> Array:
 
 
 def filtered_ranks(params: Params, graph: Graph) -> np.ndarray:
-    """Each test triple's rank among those not known to be true, for heads and tails. Ties share."""
+    """Ranks each test triple's head and tail among the entities not known to make a true triple.
+
+    Tied candidates share the mean of their ranks.
+    """
     ranks = []
     for column in (0, 2):
         known = collections.defaultdict(list)
@@ -112,11 +117,11 @@ def filtered_ranks(params: Params, graph: Graph) -> np.ndarray:
             for triple, scores in zip(
                 batch, np.array(candidate_scores(params, batch, column)), strict=True
             ):
-                own = scores[triple[column]]
-                if np.isnan(own):
+                true_score = scores[triple[column]]
+                if np.isnan(true_score):
                     raise FloatingPointError("Training diverged: a score is NaN.")
                 scores[known[triple[2 - column], triple[1]]] = -np.inf
-                ranks.append(1 + (scores > own).sum() + (scores == own).sum() / 2)
+                ranks.append(1 + (scores > true_score).sum() + (scores == true_score).sum() / 2)
     return np.array(ranks)
 
 

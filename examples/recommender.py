@@ -1,4 +1,4 @@
-"""Trains a two-tower recommender in flax nnx, which knows a user by the items in their history."""
+"""Trains a two-tower recommender in flax nnx, which represents a user by the items that they used."""
 
 import argparse
 import functools
@@ -28,12 +28,16 @@ TOP, TESTED_USERS, TESTED_HISTORY = 20, 5_000, 256
 
 
 class Batch(NamedTuple):
+    """Holds, for each of some users, part of their history and one other item to predict."""
+
     history: np.ndarray  # [users, ids], padded with -1
     items: np.ndarray
-    log_share: np.ndarray  # Each item's share of all uses.
+    log_share: np.ndarray  # The logarithm of each item's share of all uses.
 
 
 class TwoTowers(nnx.Module):
+    """Embeds a history and an item, so that their dot product scores the item for that user."""
+
     def __init__(self, items: int, rngs: nnx.Rngs) -> None:
         self.history = nnx.Param(0.1 * rngs.normal((items, WIDTH)))
         self.mix = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
@@ -45,28 +49,29 @@ class TwoTowers(nnx.Module):
 
 
 def loss(model: TwoTowers, batch: Batch) -> Array:
-    """The batch's other items are the negatives, corrected for how often each is drawn.
+    """Returns a softmax loss whose negatives are the batch's other items, corrected for their frequency.
 
     Yi et al., "Sampling-Bias-Corrected Neural Modeling for Large Corpus Item Recommendations", 2019.
     """
     scores = model.user(batch.history) @ model.items(jnp.asarray(batch.items)).T - batch.log_share
-    own = jnp.arange(len(scores))
-    repeated = (batch.items[:, None] == batch.items) & (own[:, None] != own)
+    labels = jnp.arange(len(scores))
+    repeated = (batch.items[:, None] == batch.items) & (labels[:, None] != labels)
     return optax.softmax_cross_entropy_with_integer_labels(
-        jnp.where(repeated, -1e9, scores), own
+        jnp.where(repeated, -1e9, scores), labels
     ).mean()
 
 
 def histories(
     used: csr_array, users: np.ndarray, size: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Up to `size` of each user's items, from a random place on."""
+    """Returns up to `size` consecutive items of each user, from a random start, padded with -1."""
     starts, counts = used.indptr[users, None], np.diff(used.indptr)[users, None]
     places = (rng.integers(counts) + np.arange(size)) % counts
     return np.where(np.arange(size) < counts, used.indices[starts + places], -1).astype(np.int32)
 
 
 def batches(used: csr_array) -> Iterator[Batch]:
+    """Yields random uses without end. The item to predict is masked out of its user's history."""
     rng, owners = np.random.default_rng(0), used.nonzero()[0]
     log_share = np.log(np.maximum(used.sum(0), 1) / used.nnz).astype(np.float32)
     while True:
@@ -81,7 +86,7 @@ def batches(used: csr_array) -> Iterator[Batch]:
 def train(
     data: Interactions, tx: optax.GradientTransformation, grad: Callable[..., Any], steps: int
 ) -> tuple[TwoTowers, float]:
-    """The model, and the seconds a step."""
+    """Returns the trained model and the median seconds per step."""
     model = TwoTowers(data.train.shape[1], nnx.Rngs(0))
     optimizer, seconds = nnx.Optimizer(model, tx, wrt=nnx.Param), []
 
@@ -101,7 +106,7 @@ def train(
 
 
 def recall(data: Interactions, score: Callable[[np.ndarray], Array | np.ndarray]) -> float:
-    """The share of a user's held-out items that are among the best `TOP` unused ones, on average."""
+    """Returns the mean share of a user's held-out items that are among their `TOP` best unused items."""
     rng, shares = np.random.default_rng(0), []
     tested = rng.permutation(data.train.shape[0])[:TESTED_USERS]
     for users in np.split(tested, range(100, len(tested), 100)):

@@ -1,4 +1,4 @@
-"""Trains a model whose table is sharded by rows, over one process or several, and resumes by itself."""
+"""Trains a table that is sharded by rows, in one process or several, and resumes from checkpoints."""
 
 import argparse
 import functools
@@ -38,17 +38,19 @@ def loss(params: dict[str, Array], ids: Array, labels: Array) -> Array:
 def step(params: Any, state: Any, ids: Array, labels: Array) -> tuple[Any, Any, Array]:
     value, grads = jaxsparse.value_and_grad(loss)(params, ids, labels)
     updates, state = tx.update(grads, state, params)
-    return jaxsparse.apply_updates(params, updates), state, value
+    return optax.apply_updates(params, updates), state, value
 
 
 def batch(number: int, rows: int, sharding: NamedSharding) -> list[Array]:
-    """Made-up clicks. They depend on the step alone, so a resumed run sees the same ones."""
+    """Returns synthetic clicks that depend only on the step's number, so a resumed run is the same."""
     ids = np.random.default_rng(number).zipf(1.3, (BATCH, BAG)) % rows * 7919 % rows
     arrays = ids.astype(np.int32), (np.sin(ids).sum(1) > 0).astype(np.float32)
     return [jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in arrays]
 
 
 def train(args: argparse.Namespace) -> None:
+    """Trains from the latest checkpoint, or from the start, up to step `args.steps`."""
+
     def say(message: str) -> None:
         if jax.process_index() == 0:
             print(message, flush=True)

@@ -1,4 +1,4 @@
-"""Trains the text classifier with no vocabulary: n-grams get rows as they come. It resumes by itself."""
+"""Trains the text classifier on raw n-grams, which get rows as they arrive. Resumes from checkpoints."""
 
 import functools
 import pathlib
@@ -24,12 +24,16 @@ tx = optax.chain(
 
 
 class Texts(NamedTuple):
+    """Holds texts as the 64-bit keys of their n-grams, and the number of each text's label."""
+
     keys: np.ndarray  # [examples, features, 2]
-    present: np.ndarray  # False for padding. No id is reserved for it.
+    present: np.ndarray  # False for padding, which has no reserved key.
     labels: np.ndarray
 
 
 class Model(NamedTuple):
+    """Holds everything that a step changes, which is also what a checkpoint saves."""
+
     params: Params
     state: optax.OptState
     id_map: jaxsparse.IdMap
@@ -40,7 +44,7 @@ def encode(examples: list[Example], names: list[str]) -> Texts:
     lengths = np.array(list(map(len, grams)))
     present = np.arange(lengths.max()) < lengths[:, None]
     keys = np.zeros((*present.shape, 2), np.uint32)
-    keys[present] = jaxsparse.encode_ids([gram for own in grams for gram in own])
+    keys[present] = jaxsparse.encode_ids([gram for text in grams for gram in text])
     return Texts(keys, present, text_task.label_numbers(examples, names))
 
 
@@ -51,12 +55,14 @@ def initial(classes: int, id_map: jaxsparse.IdMap) -> Model:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def step(model: Model, batch: Texts) -> Model:
+    """Gives new n-grams rows, clears those rows' weights and state, and trains on the batch."""
     rows, fresh, id_map = model.id_map.assign(batch.keys, batch.present)
     fresh_rows = {"table": fresh, "head": None, "bias": None}
     params, state = jaxsparse.reset_rows(tx, model.params, model.state, fresh_rows, 0.0)
     mapped = Split(rows, batch.labels)  # type: ignore[arg-type]
     grads = jaxsparse.grad(text_classifier.loss)(params, mapped)
-    return Model(*jaxsparse.apply_gradients(tx, grads, state, params), id_map)
+    updates, state = tx.update(grads, state, params)
+    return Model(optax.apply_updates(params, updates), state, id_map)
 
 
 def train_epoch(model: Model, texts: Texts, epoch: int) -> Model:
@@ -67,7 +73,7 @@ def train_epoch(model: Model, texts: Texts, epoch: int) -> Model:
 
 
 def accuracy(model: Model, texts: Texts) -> float:
-    """An n-gram without a row is left out of its text."""
+    """Returns the share of texts that are labelled correctly, ignoring n-grams that have no row."""
     rows = np.where(texts.present, model.id_map.lookup(texts.keys), -1)
     return text_classifier.accuracy(model.params, Split(rows, texts.labels))
 
@@ -76,7 +82,7 @@ def main() -> None:
     parser = text_task.command_line(__doc__, "out/streaming_text.png")
     parser.add_argument("--rows", type=positive, default=2**17, help="default: %(default)s")
     parser.add_argument(
-        "--min-count", type=positive, default=1, help="how often an n-gram is seen to get a row"
+        "--min-count", type=positive, default=1, help="sightings before an n-gram gets a row"
     )
     parser.add_argument(
         "--checkpoints", type=pathlib.Path, default="out/streaming", help="default: %(default)s"
@@ -99,7 +105,7 @@ def main() -> None:
                 )
             model = manager.restore(done, args=ocp.args.StandardRestore(model))
             curve = notes["curve"]
-            print(f"resumed after epoch {done}; --epochs counts those too")
+            print(f"resumed after epoch {done}; --epochs includes the epochs that are done")
         for epoch in range(len(curve), args.epochs):
             model = train_epoch(model, train, epoch)
             curve.append(accuracy(model, test))

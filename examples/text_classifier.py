@@ -42,15 +42,19 @@ def accuracy(params: Params, split: Split) -> float:
 
 
 def make_step(tx: optax.GradientTransformation, grad: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a jitted training step that uses `grad`, which is `jaxsparse.grad` or `jax.grad`."""
+
     @functools.partial(jax.jit, donate_argnums=(0, 1))  # Donation lets the table change in place.
     def step(params: Params, state: Any, batch: Split) -> tuple[Params, Any]:
-        return jaxsparse.apply_gradients(tx, grad(loss)(params, batch), state, params)
+        grads = grad(loss)(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
 
     return step
 
 
 def train(task: Task) -> tuple[list[float], float]:
-    """The accuracy after each epoch, and the seconds a step."""
+    """Returns the held-out accuracy after each epoch, and the median seconds per step."""
     rate = optax.linear_schedule(LEARNING_RATE, 0, task.epochs * task.steps_per_epoch)
     tx = optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adam(rate))
     step, params = make_step(tx, jaxsparse.grad), initial(task.classes)
@@ -68,6 +72,7 @@ def train(task: Task) -> tuple[list[float], float]:
 
 
 def time_dense_steps(task: Task) -> float:
+    """Returns the median seconds per step of the same model under dense optax, for comparison."""
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(LEARNING_RATE))
     step, params = make_step(tx, jax.grad), initial(task.classes)
     state, seconds = tx.init(params), []

@@ -1,4 +1,4 @@
-"""The text classifier in PyTorch. Only the names of the bag and the optimizer differ from torch's."""
+"""Trains the text classifier in PyTorch, with the `EmbeddingBag` and `Adam` of `jaxsparse_torch`."""
 
 import statistics
 import time
@@ -13,6 +13,8 @@ from common.text_task import LEARNING_RATE, ROWS, WIDTH, Split
 
 
 class Classifier(nn.Module):
+    """Averages the rows of a text's n-grams, and scores each label with a linear layer."""
+
     def __init__(
         self, classes: int, layer: type[nn.EmbeddingBag] = jaxsparse_torch.EmbeddingBag
     ) -> None:
@@ -28,6 +30,7 @@ class Classifier(nn.Module):
 
 
 def backward(model: Classifier, batch: Split) -> None:
+    """Replaces the model's gradients with those of the batch's cross-entropy."""
     ids, labels = (
         torch.tensor(x, dtype=torch.int64, device=model.head.weight.device) for x in batch
     )

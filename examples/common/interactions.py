@@ -1,4 +1,4 @@
-"""Who used what: a table of user and item ids, or Python's own library."""
+"""Reads which users used which items, from a table of ids or from Python's standard library."""
 
 import pathlib
 import re
@@ -26,7 +26,7 @@ FEWEST_ITEMS = 3  # One to hold out, one to predict in training, and one to pred
 
 
 class Interactions(NamedTuple):
-    """Boolean matrices with a row for each user and a column for each item."""
+    """Holds two boolean matrices, each with a row for each user and a column for each item."""
 
     train: csr_array
     test: csr_array
@@ -35,6 +35,19 @@ class Interactions(NamedTuple):
 def load(
     path: pathlib.Path | None, user_column: str | None = None, item_column: str | None = None
 ) -> Interactions:
+    """Reads interactions, and holds out some of each user's items for testing.
+
+    Args:
+        path: A CSV or TSV file with a row for each use. None reads Python's standard library.
+        user_column: The name of the column of users, if it is not in `USER_NAMES`.
+        item_column: The name of the column of items, if it is not in `ITEM_NAMES`.
+
+    Returns:
+        The interactions of the users who have at least `FEWEST_ITEMS` distinct items.
+
+    Raises:
+        DataError: If the file cannot be read, or has no such user.
+    """
     if path is None:
         return _split(standard_library())
     with tables.blaming(path):
@@ -42,7 +55,7 @@ def load(
 
 
 def standard_library() -> list[list[str]]:
-    """Each function is a user, and the methods and attributes that it uses are its items."""
+    """Returns pairs in which a function is the user, and an attribute that it reads is the item."""
     root, pairs = pathlib.Path(sysconfig.get_path("stdlib")), []
     for file in sorted(root.rglob("*.py")):
         if not re.search("test|-packages", str(file.relative_to(root))):
@@ -53,25 +66,21 @@ def standard_library() -> list[list[str]]:
 
 
 def read(path: pathlib.Path, user_column: str | None, item_column: str | None) -> list[list[str]]:
+    """Returns the file's pairs of user and item. Without a known header, they are its first columns."""
     rows = tables.read_rows(path)
-    names = (
-        [user_column] if user_column else USER_NAMES,
-        [item_column] if item_column else ITEM_NAMES,
-    )
-    pairs = tables.named_columns(rows, names)
+    pairs = tables.named_columns(rows, (USER_NAMES, ITEM_NAMES), (user_column, item_column))
     if pairs is None:
-        if user_column or item_column:
-            raise DataError(f"no header names both {names[0][0]!r} and {names[1][0]!r}.")
-        # An unknown header becomes a user with one item, and is dropped as such.
-        pairs = [(line, [*cells, ""][:2]) for line, cells in rows]
+        pairs = [(line, [*cells, ""][:2]) for line, cells in tables.without_title(path, rows)]
+        pairs = tables.without_header(path, pairs)
         tables.note(
             path,
             "took the first column for users and the second for items. To choose others, name them in "
             "a header, and pass --user-column and --item-column",
         )
-    if skipped := [line for line, cells in pairs if not all(cells)]:
-        tables.note(path, f"skipped {len(skipped)} rows without both ids, from line {skipped[0]}")
-    return [cells for _, cells in pairs if all(cells)]
+    uses = tables.complete(path, pairs, "both ids")
+    tables.note_similar(path, "users", (user for user, _ in uses))
+    tables.note_similar(path, "items", (item for _, item in uses))
+    return uses
 
 
 def _split(pairs: list[list[str]]) -> Interactions:
@@ -98,5 +107,6 @@ def _split(pairs: list[list[str]]) -> Interactions:
 
 
 def _numbered(names: list[str]) -> np.ndarray:
+    """Numbers the names from 0, in the order in which they first appear."""
     numbers: dict[str, int] = {}
     return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int32)

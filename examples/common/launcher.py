@@ -1,4 +1,4 @@
-"""Starting the processes of a job on this machine, and ending them all if one fails."""
+"""Starts the processes of a job on this machine, and stops them all if one fails."""
 
 import signal
 import socket
@@ -9,7 +9,12 @@ from collections.abc import Sequence
 
 
 def launch(command: Sequence[str], processes: int) -> None:
-    """Runs `command` once for each process, adding `--coordinator` and `--process-id`."""
+    """Runs a job's processes until all have finished, or exits with a message if one fails.
+
+    Args:
+        command: The command of each process. `--coordinator` and `--process-id` are added to it.
+        processes: How many processes to start.
+    """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -26,7 +31,8 @@ def launch(command: Sequence[str], processes: int) -> None:
         while True:
             codes = [child.poll() for child in children]
             if failed := [(code, number) for number, code in enumerate(codes) if code]:
-                code, number = min(failed)  # A signal, if there is one: the others only followed.
+                # A killed process has a negative code, and is the likely cause of the other failures.
+                code, number = min(failed)
                 how = (
                     f"was killed by {signal.Signals(-code).name}"
                     if code < 0
@@ -41,5 +47,5 @@ def launch(command: Sequence[str], processes: int) -> None:
             time.sleep(0.05)
     finally:
         for child in children:
-            child.kill()  # One that waits for a dead peer does not answer a gentler signal.
+            child.kill()  # A process that waits for a dead peer ignores SIGTERM.
             child.wait()

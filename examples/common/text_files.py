@@ -1,18 +1,16 @@
-"""Reading labelled text: a table, CLINC150's JSON, or Python's own library."""
+"""Reads labelled text from a table, from CLINC150's JSON or from Python's standard library."""
 
-import itertools
 import json
 import pathlib
 import random
 import re
 import sysconfig
-import unicodedata
 from typing import NamedTuple
 
 from common import tables
 from common.tables import DataError, Row
 
-Example = tuple[str, str]  # text, label
+Example = tuple[str, str]  # The text, and its label.
 
 PACKAGES = """
     asyncio collections concurrent ctypes email http importlib json logging multiprocessing
@@ -24,6 +22,8 @@ ADVICE = "Put a header on the first line, and pass its names as --text-column an
 
 
 class Corpus(NamedTuple):
+    """Holds the examples to train on, and the examples that are held out."""
+
     train: list[Example]
     test: list[Example]
 
@@ -31,16 +31,31 @@ class Corpus(NamedTuple):
 def load(
     path: pathlib.Path | None, text_column: str | None = None, label_column: str | None = None
 ) -> Corpus:
+    """Reads labelled text, and holds out a tenth of it unless the file has splits of its own.
+
+    Args:
+        path: A CSV or TSV file, or JSON in CLINC150's layout. None reads Python's standard library.
+        text_column: The name of the column of text, if it is not in `TEXT_NAMES`.
+        label_column: The name of the column of labels, if it is not in `LABEL_NAMES`.
+
+    Returns:
+        The training and the held-out examples.
+
+    Raises:
+        DataError: If the file cannot be read, or is a table with fewer than two labels.
+    """
     if path is None:
         return _split(standard_library())
     with tables.blaming(path):
         if path.suffix.lower() == ".json":
-            return _read_json(tables.read_text(path))
-        return _split(_read_table(path, text_column, label_column))
+            train, test = _read_json(tables.read_text(path))
+            merged = _merge_labels(path, train + test)
+            return Corpus(merged[: len(train)], merged[len(train) :])
+        return _split(_merge_labels(path, _read_table(path, text_column, label_column)))
 
 
 def standard_library() -> list[Example]:
-    """Paragraphs of source code, each labelled with its package."""
+    """Returns paragraphs of source code, each labelled with its package."""
     root = pathlib.Path(sysconfig.get_path("stdlib"))
     return [
         (paragraph, package)
@@ -56,41 +71,31 @@ def _read_table(
     path: pathlib.Path, text_column: str | None, label_column: str | None
 ) -> list[Example]:
     rows = tables.read_rows(path)
-    names = (
-        [text_column] if text_column else TEXT_NAMES,
-        [label_column] if label_column else LABEL_NAMES,
-    )
-    pairs = tables.named_columns(rows, names)
-    if pairs is None and (text_column or label_column):
-        raise DataError(f"no header names both {names[0][0]!r} and {names[1][0]!r}. {ADVICE}")
-    pairs = _unnamed_columns(path, rows) if pairs is None else pairs
-    if skipped := [line for line, cells in pairs if not all(cells)]:
-        tables.note(
-            path, f"skipped {len(skipped)} rows without a text or a label, from line {skipped[0]}"
-        )
-    examples = [(text, label) for _, (text, label) in pairs if text and label]
-    spellings: dict[str, str] = {}
-    merged = [(text, spellings.setdefault(_spelling(label), label)) for text, label in examples]
-    if merged != examples:
-        tables.note(path, "labels that differ only in case, spacing or a final period count as one")
-    return merged
+    pairs = tables.named_columns(rows, (TEXT_NAMES, LABEL_NAMES), (text_column, label_column))
+    if pairs is None:
+        pairs = _unnamed_columns(path, rows)
+    return [(text, label) for text, label in tables.complete(path, pairs, "a text or a label")]
 
 
 def _unnamed_columns(path: pathlib.Path, rows: list[Row]) -> list[Row]:
-    """Of two columns, the one with fewer distinct values holds the labels."""
-    rows = list(itertools.dropwhile(lambda row: len(row[1]) < 2, rows))  # A title.
-    if not rows or len(rows[0][1]) > 2:
+    """Orders two columns as text and label. The labels are the column with fewer distinct values."""
+    rows = tables.without_title(path, rows)
+    if not rows or len(rows[0][1]) != 2:
         raise DataError(f"found no table of just text and labels. {ADVICE}")
     rows = tables.select(rows, (0, 1), width=2)
     columns = [[cells[i] for _, cells in rows] for i in (0, 1)]
     label, text = sorted((0, 1), key=lambda i: (len({*columns[i]}), len("".join(columns[i]))))
-    first, *others = map(_spelling, columns[label])
-    if first not in others:
-        header = rows.pop(0)[1]
-        tables.note(
-            path, f"took {header[text]!r} and {header[label]!r} to name the text and the label"
-        )
+    rows = tables.without_header(path, rows, key=tables.spelling)
     return tables.select(rows, (text, label), width=2)
+
+
+def _merge_labels(path: pathlib.Path, examples: list[Example]) -> list[Example]:
+    """Gives every label the spelling with which it first appears."""
+    first: dict[str, str] = {}
+    merged = [(text, first.setdefault(tables.spelling(label), label)) for text, label in examples]
+    if merged != examples:
+        tables.note(path, "labels that differ only in case, spacing or a final period count as one")
+    return merged
 
 
 def _read_json(content: str) -> Corpus:
@@ -113,12 +118,8 @@ def _read_json(content: str) -> Corpus:
     return corpus
 
 
-def _spelling(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".") or label
-
-
 def _split(examples: list[Example]) -> Corpus:
-    """Holds out a tenth."""
+    """Shuffles the examples, and holds out a tenth of them."""
     if len({label for _, label in examples}) < 2:
         raise DataError(
             f"{len(examples)} examples hold fewer than two labels. Add more, or set --label-column."

@@ -1,4 +1,4 @@
-"""What the text classifiers share: the command line, features, batches and the plot."""
+"""Defines what the text classifiers share: the command line, features, batches and the plot."""
 
 import argparse
 import itertools
@@ -22,11 +22,15 @@ LEARNING_RATE = 0.01
 
 
 class Split(NamedTuple):
+    """Holds texts as rows of hashed n-grams, and the number of each text's label."""
+
     ids: np.ndarray  # [examples, features], padded with -1
     labels: np.ndarray
 
 
 class Task(NamedTuple):
+    """Holds the encoded data and the options of one training run."""
+
     train: Split
     test: Split
     classes: int
@@ -41,12 +45,23 @@ class Task(NamedTuple):
 def from_command_line(
     description: str | None, plot: str, argv: Sequence[str] | None = None
 ) -> Task:
+    """Parses the command line, and reads and encodes the data that it names.
+
+    Args:
+        description: The program's text for `--help`.
+        plot: The default path of the learning curve.
+        argv: The arguments, by default those of the process.
+
+    Returns:
+        The task to train on.
+    """
     args, corpus, names = read(command_line(description, plot), argv)
     train, test = (_encode(split, names) for split in corpus)
     return Task(train, test, len(names), args.epochs, args.plot)
 
 
 def command_line(description: str | None, plot: str) -> argparse.ArgumentParser:
+    """Returns a parser of the shared options, to which a program may add more."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--data",
@@ -63,7 +78,7 @@ def command_line(description: str | None, plot: str) -> argparse.ArgumentParser:
 def read(
     parser: argparse.ArgumentParser, argv: Sequence[str] | None = None
 ) -> tuple[argparse.Namespace, text_files.Corpus, list[str]]:
-    """The options, the texts that they name, and the labels in order."""
+    """Returns the parsed options, the corpus and its sorted labels, or exits with a message."""
     args = parser.parse_args(argv)
     if args.plot.suffix not in (".png", ".svg", ".pdf"):
         parser.error("--plot must end in .png, .svg or .pdf")
@@ -80,40 +95,47 @@ def read(
 
 
 def ngrams(text: str) -> list[str]:
-    """A text's words and pairs of words."""
+    """Returns a text's distinct words and pairs of neighbouring words, up to `MAX_FEATURES`."""
     words = re.findall(r"\w+", text.casefold())
     pairs = map(" ".join, itertools.pairwise(["^", *words, "$"]))
     return list(dict.fromkeys([*words, *pairs]))[:MAX_FEATURES]
 
 
 def features(text: str) -> list[int]:
+    """Returns the table row to which each of a text's n-grams hashes."""
     return [zlib.crc32(gram.encode(errors="replace")) % ROWS for gram in ngrams(text)]
 
 
 def label_numbers(examples: list[text_files.Example], names: list[str]) -> np.ndarray:
+    """Returns the position of each example's label in `names`."""
     numbers = {name: number for number, name in enumerate(names)}
     return np.array([numbers[label] for _, label in examples], np.int32)
 
 
 def draws(examples: int, features: int, epoch: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Shuffled batches of one size: which examples each has, and which features it drops."""
+    """Yields the examples of each shuffled batch, and a mask of the features that dropout removes.
+
+    The last batch is filled up with repeats, so that all have one shape and the step compiles once.
+    """
     rng = np.random.default_rng(epoch)
     for picks in np.resize(rng.permutation(examples), (-(-examples // BATCH), BATCH)):
         yield picks, rng.random((BATCH, features)) < DROPOUT
 
 
 def batches(split: Split, epoch: int) -> Iterator[Split]:
+    """Yields one epoch's batches, with dropped features turned into padding."""
     for picks, dropped in draws(len(split.ids), split.ids.shape[1], epoch):
         yield Split(np.where(dropped, -1, split.ids[picks]), split.labels[picks])
 
 
 def chunks(split: Split) -> Iterator[Split]:
-    """Every example once, for evaluation."""
+    """Yields every example once, in order and without dropout, for evaluation."""
     for start in range(0, len(split.labels), 512):
         yield Split(split.ids[start : start + 512], split.labels[start : start + 512])
 
 
 def save_plot(curves: Mapping[str, Sequence[float]], path: pathlib.Path) -> None:
+    """Plots each named curve of held-out accuracy by epoch, and saves the figure at `path`."""
     figure = Figure(figsize=(6.5, 4), layout="constrained")
     axes = figure.subplots()
     for (name, curve), style in zip(curves.items(), itertools.cycle(["o-", "s-", "x--"])):

@@ -1,17 +1,14 @@
-"""Reading a knowledge graph: a folder of train, valid and test tables of triples."""
+"""Reads a knowledge graph from a folder that has train, valid and test tables of triples."""
 
 import itertools
 import pathlib
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from common import tables
-from common.tables import DataError
-
-Triple = list[str]  # head, relation, tail
+from common.tables import DataError, Row
 
 NAMES = (
     ("head", "subject", "source", "h", "s"),
@@ -21,7 +18,7 @@ NAMES = (
 
 
 class Graph(NamedTuple):
-    """Each split is `[n, 3]`: head, relation, tail."""
+    """Holds three splits, each an `[n, 3]` array of head, relation and tail, and the counts of ids."""
 
     train: np.ndarray
     valid: np.ndarray
@@ -30,45 +27,78 @@ class Graph(NamedTuple):
     relations: int
 
 
+class _Table(NamedTuple):
+    rows: list[Row]
+    named: bool  # Whether a header with known names gave the order of the columns.
+
+
 def load(folder: pathlib.Path) -> Graph:
+    """Reads a graph, and numbers its entities and relations in the order in which they first appear.
+
+    Args:
+        folder: Holds train.txt, test.txt and perhaps valid.txt, or TSV or CSV files of those names.
+
+    Returns:
+        The graph. Its `valid` split is empty if the folder has no such file.
+
+    Raises:
+        DataError: If a file is missing, or has a row that is not a triple.
+    """
     if not folder.is_dir():
         raise DataError(
             f"{folder} is not a folder. Give the one that holds train.txt and test.txt."
         )
-    splits = {split: _read_split(folder, split) for split in ("train", "valid", "test")}
+    paths = {split: _find(folder, split) for split in ("train", "valid", "test")}
+    splits = {split: _read(path) if path else _Table([], False) for split, path in paths.items()}
     entities: dict[str, int] = {}
     relations: dict[str, int] = {}
     arrays = []
-    for split, triples in splits.items():
-        if triples and _shares_no_name(triples[0], itertools.chain(*splits.values())):
-            tables.note(folder, f"took {triples[0]} for the header of the {split} triples")
-            triples = [triple for triple in triples if triple != triples[0]]
-        if not triples and split != "valid":
+    for split, (rows, named) in splits.items():
+        if not named:
+            related = itertools.chain.from_iterable(table.rows for table in splits.values())
+            rows = tables.without_header(paths[split] or folder, rows, related)
+        if not rows and split != "valid":
             raise DataError(f"{folder} has no {split} triples. Put them in {split}.txt.")
+        if split == "train" and not named:
+            _note_column_order(folder, rows)
+        triples = (triple for _, triple in rows)
         cells = zip(itertools.cycle([entities, relations, entities]), itertools.chain(*triples))
         numbers = [names.setdefault(name, len(names)) for names, name in cells]
         arrays.append(np.array(numbers, np.int32).reshape(-1, 3))
+    tables.note_similar(folder, "entities", entities)
+    tables.note_similar(folder, "relations", relations)
     return Graph(arrays[0], arrays[1], arrays[2], len(entities), len(relations))
 
 
-def read(path: pathlib.Path) -> list[Triple]:
+def _read(path: pathlib.Path) -> _Table:
     with tables.blaming(path):
         rows = tables.read_rows(path)
         named = tables.named_columns(rows, NAMES)
-        rows = rows if named is None else named
+        rows = tables.without_title(path, rows) if named is None else named
         for line, cells in rows:
             if len(cells) != 3 or not all(cells):
-                raise DataError(f"line {line} is {cells}, but must be head<TAB>relation<TAB>tail.")
-    return [cells for _, cells in rows]
+                raise DataError(
+                    f"line {line} is {cells}, but must be head<TAB>relation<TAB>tail. A table with "
+                    "more columns needs a header that names those three."
+                )
+    return _Table(rows, named is not None)
 
 
-def _shares_no_name(first: Triple, triples: Iterable[Triple]) -> bool:
-    return all(triple == first or set(first).isdisjoint(triple) for triple in triples)
+def _note_column_order(folder: pathlib.Path, rows: list[Row]) -> None:
+    """Notes a middle column with too many distinct values to be likely to hold the relations."""
+    heads, relations, tails = (len({cells[i] for _, cells in rows}) for i in range(3))
+    if relations > min(heads, tails):
+        tables.note(
+            folder,
+            "took the columns for head, relation and tail, though the second does not have the fewest "
+            "distinct values. For another order, put those three names in a header",
+        )
 
 
-def _read_split(folder: pathlib.Path, split: str) -> list[Triple]:
+def _find(folder: pathlib.Path, split: str) -> pathlib.Path | None:
+    """Returns the file whose name ends in the split's name, if the folder has one."""
     pattern = rf"(?i)(?!\.).*({'valid|dev' if split == 'valid' else split})\.(txt|tsv|csv)"
     paths = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
     if len(paths) > 1:
         raise DataError(f"{folder} has several {split} files: {[p.name for p in paths]}. Keep one.")
-    return read(paths[0]) if paths else []
+    return paths[0] if paths else None

@@ -172,6 +172,40 @@ def test_a_header_is_no_triple(header, noted, separator, tmp_path, capsys):
     assert ("for the header" in capsys.readouterr().err) == noted
 
 
+def test_an_unknown_header_is_dropped_from_joined_files(tmp_path, capsys):
+    header = ("Frase", "Tipo")
+    assert load(tmp_path, table([header, *EXAMPLES[:2], header, *EXAMPLES[2:]])) == sorted(EXAMPLES)
+    assert "['Frase', 'Tipo'] on line 1 for the header" in capsys.readouterr().err
+
+
+def test_a_first_row_that_repeats_like_the_others_is_data(tmp_path):
+    rows = [("so good", "yes"), ("so bad", "no")] * 5
+    assert load(tmp_path, table(rows)) == sorted(rows)
+
+
+def test_json_labels_that_differ_in_case_are_one(tmp_path, capsys):
+    path = tmp_path / "data.json"
+    path.write_text(json.dumps({"train": EXAMPLES[:3], "test": [["hello there", "Greet."]]}))
+    assert text_files.load(path) == (EXAMPLES[:3], EXAMPLES[3:])
+    assert "count as one" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("train", "noted"),
+    [
+        ("My graph\n\na\tr\tb\nb\tr\tc", "above line 3 for a title"),
+        ("a\tr\tb\nb\tr\tA", "'a' and 'A' count as two entities"),
+        ("a\tb\tr\nb\tc\tr", "the second does not have the fewest"),
+    ],
+)
+def test_a_doubt_about_triples_is_noted(train, noted, tmp_path, capsys):
+    (tmp_path / "train.txt").write_text(train)
+    (tmp_path / "test.txt").write_text("b\tr\ta")
+    assert len(triples.load(tmp_path).train) == 2
+    output = capsys.readouterr()
+    assert noted in output.err and not output.out
+
+
 def test_a_missing_file_or_column_is_named(tmp_path):
     with pytest.raises(DataError, match="absent.csv: No such file"):
         text_files.load(tmp_path / "absent.csv")
