@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios to a peer in the same run. `make bench` runs them."""
+"""Measures speed and memory, as ratios to a baseline in the same run. `make bench` runs it."""

@@ -1,4 +1,4 @@
-// The memory traffic of a step and nothing else: no grouping, no arithmetic to speak of.
+// Makes only the memory accesses of a step, with no grouping of ids and almost no arithmetic.
 #include <cstdint>
 
 // Reads all of `grad` in order, then reads and writes the given rows of each table once.
@@ -18,7 +18,7 @@ extern "C" uint32_t touch(const uint32_t* grad, int64_t grad_size, const int32_t
       for (int64_t t = 0; t < table_count; ++t) {
         for (int64_t j = 0; j < widths[t]; j += kLine) {
           __builtin_prefetch(tables[t] + next * widths[t] + j, 0, 2);
-          ++tables[t][rows[i] * widths[t] + j];  // One word brings in, and dirties, its whole line.
+          ++tables[t][rows[i] * widths[t] + j];  // One word loads and dirties its whole cache line.
         }
       }
     }

@@ -1,4 +1,4 @@
-"""The floor: the time to read the gradient, and to read and write each touched row once."""
+"""Times a lower bound on a step: reading the gradient, and reading and writing each touched row once."""
 
 import ctypes
 import functools
@@ -19,7 +19,7 @@ from .workloads import Batch, Workload
 
 @functools.cache
 def kernel() -> Any:
-    """The compiled loop, or None on a machine that cannot build it."""
+    """Compiles and returns the loop in floor.cc, or returns None on a machine that cannot build it."""
     with tempfile.TemporaryDirectory() as folder:
         source, built = pathlib.Path(__file__).with_suffix(".cc"), f"{folder}/floor.so"
         try:
@@ -39,11 +39,12 @@ def kernel() -> Any:
 
 
 def floor(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
+    """Returns a contender that makes only the memory accesses of a step of `rule`."""
     width = workload.width
     widths = np.array(
         {"adam": [width] * 3, "adagrad": [width] * 2, "rowwise_adagrad": [width, 1]}[rule]
     )
-    # As for jaxsparse, the state has huge pages and the table has not. NumPy would give them to all.
+    # As under jaxsparse, only the state is on huge pages. NumPy would put the table on them too.
     tables = [
         [jnp.zeros((rows, w), jnp.uint32).block_until_ready() for w in widths]
         for rows in workload.rows
@@ -52,7 +53,7 @@ def floor(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
         for table in state:
             on_huge_pages(table)
     addresses = [
-        np.array([table.unsafe_buffer_pointer() for table in own], np.uint64) for own in tables
+        np.array([table.unsafe_buffer_pointer() for table in group], np.uint64) for group in tables
     ]
     operands = [[(jnp.array(g.values), np.unique(g.ids)) for g in batch] for batch in batches]
     calls = [
@@ -62,15 +63,16 @@ def floor(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
                 values.size,
                 rows.ctypes.data,
                 len(rows),
-                own.ctypes.data,
+                pointers.ctypes.data,
                 widths.ctypes.data,
                 len(widths),
             )
-            for (values, rows), own in zip(batch, addresses, strict=True)
+            for (values, rows), pointers in zip(batch, addresses, strict=True)
         ]
         for batch in operands
     ]
 
+    # The calls hold raw pointers, so the default argument keeps their arrays alive.
     def step(i: int, _alive: object = (tables, addresses, operands, widths)) -> None:
         for call in calls[i]:
             kernel()(*call)

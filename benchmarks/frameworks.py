@@ -1,4 +1,4 @@
-"""A model with a 1M × 32 table under Adam, with a framework's own optimizer and with ours."""
+"""Times a model with a 1M × 32 table in Keras and nnx, under their usual Adam and under jaxsparse's."""
 
 import os
 from typing import Any
@@ -18,13 +18,13 @@ _RATE = 1e-3
 
 
 def _data() -> tuple[np.ndarray, np.ndarray]:
-    """Ids and targets, with a first axis of batches."""
+    """Returns ids and targets, whose first axis counts batches."""
     batches = [table for (table,) in WORKLOAD.batches()]
     return np.stack([x.ids for x in batches]), np.stack([x.values[:, :1] for x in batches])
 
 
 def keras_fit(sparse: bool) -> Contender:
-    """A step of this contender is one `fit` over all the batches."""
+    """Returns a contender whose step is one call of Keras's `fit` over all the batches."""
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
@@ -50,6 +50,7 @@ def keras_fit(sparse: bool) -> Contender:
 
 
 def nnx_step(sparse: bool) -> Contender:
+    """Returns a contender that takes one step of `nnx.Optimizer`."""
     from flax import nnx
 
     rngs, (ids, targets) = nnx.Rngs(0), _data()

@@ -1,4 +1,4 @@
-"""Raw 64-bit ids: looking them up, and a pooled Adam step in which some of them are new."""
+"""Times the lookup of raw 64-bit ids, and a pooled Adam step in which some ids are new."""
 
 import functools
 import itertools
@@ -30,7 +30,7 @@ def _filled(capacity: int, *parts: np.ndarray) -> IdMap:
 
 
 def lookups(workload: Workload, backends: list[str], with_fbgemm: bool) -> dict[str, Contender]:
-    """Of ids that are all present, in tables that are 80% full."""
+    """Returns contenders that look up ids which are all present, in maps that are 80% full."""
     (capacity,) = workload.rows
     held = _raw_ids(int(_LOAD * capacity), 0)
     id_map = _filled(capacity, held)
@@ -47,12 +47,12 @@ def _lookup(id_map: IdMap, batches: np.ndarray, on: str) -> Contender:
         lookup(id_map, keys[0])
     return Contender(
         lambda i: lookup(id_map, keys[i]).block_until_ready(),
-        lambda: _hits([lookup(id_map, own) for own in keys]),
+        lambda: _hits([lookup(id_map, batch) for batch in keys]),
     )
 
 
 def _fbgemm_lookup(capacity: int, held: np.ndarray, batches: np.ndarray) -> Contender:
-    """On the CPU it cannot insert, so its table is filled here, by its own linear probing."""
+    """Returns FBGEMM's lookup. FBGEMM cannot insert on the CPU, so this fills its table for it."""
     import fbgemm_gpu  # noqa: F401
 
     identities = torch.ops.fbgemm.create_zch_buffer(capacity, long_type=True)[0]
@@ -64,7 +64,7 @@ def _fbgemm_lookup(capacity: int, held: np.ndarray, batches: np.ndarray) -> Cont
         readonly=True,
     )
     table, homes = identities.numpy()[:, 0], find(torch.tensor(held))[0].numpy()
-    while len(held):
+    while len(held):  # This is the linear probing that FBGEMM's lookup expects.
         free = table[homes] < 0
         table[homes[free]] = held[free]
         waits = table[homes] != held
@@ -72,16 +72,20 @@ def _fbgemm_lookup(capacity: int, held: np.ndarray, batches: np.ndarray) -> Cont
     ids = list(map(torch.tensor, batches))
     return Contender(
         lambda i: find(ids[i], disable_fallback=True),
-        lambda: _hits([find(own, disable_fallback=True)[0] for own in ids]),
+        lambda: _hits([find(batch, disable_fallback=True)[0] for batch in ids]),
     )
 
 
 def _hits(rows: list[Any]) -> np.ndarray:
-    return np.array([np.mean(np.asarray(own) >= 0) for own in rows])
+    return np.array([np.mean(np.asarray(batch) >= 0) for batch in rows])
 
 
 def streaming(workload: Workload, batches: list[Batch], on: str, mapped: bool) -> Contender:
-    """If `mapped`, the ids are raw, the map is full, and a tenth of each batch's distinct ids is new."""
+    """Returns a contender that takes a pooled Adam step on the back end `on`.
+
+    If `mapped`, the step is given raw ids in place of rows. The map is then full, and a tenth of each
+    batch's distinct ids are new, so that each of those evicts another id.
+    """
     tx, (capacity,) = LAZY["adam"], workload.rows
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -126,12 +130,12 @@ def streaming(workload: Workload, batches: list[Batch], on: str, mapped: bool) -
 
 
 class _Stream:
-    """Batches of rows as raw ids. Each time that a batch comes round, its new ids are new again."""
+    """Turns batches of rows into raw ids, of which a tenth change each time that a batch is used."""
 
     def __init__(self, rows: list[np.ndarray]) -> None:
         rng, names = np.random.default_rng(2), _raw_ids(np.max(rows) + 1, 3)
         chosen = [rng.choice(x, int(_NEW * len(x)), replace=False) for x in map(np.unique, rows)]
-        self.rows, self.old = rows, [names[own] for own in rows]
+        self.rows, self.old = rows, [names[batch] for batch in rows]
         self.counts, self._is_new = list(map(len, chosen)), list(map(np.isin, rows, chosen))
         self._turns = itertools.count(1)
 

@@ -1,4 +1,4 @@
-"""One optimizer step in JAX, from repeated ids and their values to updated tables."""
+"""Times the optimizer alone in JAX, from repeated ids and their values to updated tables."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,7 @@ DENSE = {"adam": optax.adam(RATE), "adagrad": optax.adagrad(RATE, 0.0, EPS**2)}
 
 
 def flat(tables: list[Any]) -> np.ndarray:
-    """A sample of the rows. Tables start at zero, so this is how far they have moved."""
+    """Returns a flat sample of the rows. Tables start at zero, so it is also how far they moved."""
     return np.concatenate(
         [np.asarray(table)[::CHECKED].astype(np.float32).ravel() for table in tables]
     )
@@ -37,6 +37,7 @@ def flat(tables: list[Any]) -> np.ndarray:
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
+    """Selects the CPU back end for the programs that are traced within the context."""
     with mock.patch.dict(os.environ, JAXSPARSE_CPU_BACKEND=name):
         yield
 
@@ -44,6 +45,7 @@ def backend(name: str) -> Iterator[None]:
 def lazy(
     rule: str, workload: Workload, batches: list[Batch], on: str, dtype: Any = jnp.float32
 ) -> Contender:
+    """Returns jaxsparse's optimizer `rule` on the back end `on`, with tables of `dtype`."""
     contender = _contender(LAZY[rule], _sparse, workload, batches, on, dtype)
     if dtype != jnp.float32:
         contender.tolerance = 0.1  # Each step is rounded to eight bits.
@@ -51,6 +53,7 @@ def lazy(
 
 
 def dense(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
+    """Returns optax's optimizer `rule`, on gradients that are scattered into tables of zeros."""
     contender = _contender(DENSE[rule], _scattered, workload, batches, "xla", jnp.float32)
     return dataclasses.replace(contender, slow=True)
 
@@ -76,8 +79,8 @@ def _contender(
     def update(tables: list[Any], state: Any, batch: Batch) -> Any:
         with backend(on):
             if catch_up:
-                tables, state = jaxsparse.catch_up(tables, state, [own.ids for own in batch])
-            grads = [gradient(table, *own) for table, own in zip(tables, batch, strict=True)]
+                tables, state = jaxsparse.catch_up(tables, state, [grad.ids for grad in batch])
+            grads = [gradient(table, *grad) for table, grad in zip(tables, batch, strict=True)]
             updates, state = tx.update(grads, state, tables)
             return optax.apply_updates(tables, updates), state
 
@@ -95,7 +98,7 @@ def _contender(
 
 
 def adamw(workload: Workload, batches: list[Batch], kind: str) -> Contender:
-    """Dense AdamW, or exact AdamW with its catching up, on the back end `kind`."""
+    """Returns optax's AdamW for "dense", or else exact AdamW and `catch_up` on the back end `kind`."""
     if kind == "dense":
         contender = _contender(optax.adamw(RATE), _scattered, workload, batches, "xla", jnp.float32)
         return dataclasses.replace(contender, slow=True)

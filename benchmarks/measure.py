@@ -1,4 +1,4 @@
-"""Timing contenders against each other on a noisy machine."""
+"""Times contenders in alternation, so that a noisy machine slows all of them alike."""
 
 import dataclasses
 import time
@@ -13,38 +13,61 @@ _SHORTEST_BLOCK_S = 0.09
 
 @dataclasses.dataclass
 class Contender:
-    """`step(i)` trains on batch i and waits for the result. `prepare(i)` comes first, untimed."""
+    """Describes one implementation in a race.
+
+    Attributes:
+        step: Trains on the batch of the given number, and waits for the result. This is timed.
+        moved: Returns how far the tables have moved, flattened. None if they are not comparable.
+        prepare: Runs before each `step`, with the same number, and is not timed.
+        slow: Whether this is a dense optimizer. It takes one step a round, and is compared only after
+            its first step, in which dense and lazy optimizers still agree.
+        first_step_only: Whether the algorithm agrees with the baseline's only in the first step.
+        tolerance: The largest `Timing.distance` that counts as agreement.
+        temporaries: The compiled step's temporary memory, in units of ids × width × 4 bytes.
+    """
 
     step: Callable[[int], object]
-    # How far the tables have moved, flattened. None if they are not comparable.
     moved: Callable[[], np.ndarray] | None
     prepare: Callable[[int], object] = lambda _: None
-    # A dense optimizer takes few steps, and is compared after the first, before laziness matters.
     slow: bool = False
-    first_step_only: bool = False  # For another algorithm than the peer's, which starts alike.
+    first_step_only: bool = False
     tolerance: float = 2e-3
-    temporaries: float | None = None  # Of a compiled step, over ids × width × 4 bytes.
+    temporaries: float | None = None
 
 
 @dataclasses.dataclass
 class Timing:
+    """Holds one contender's results."""
+
     median_ms: float
     quartiles_ms: tuple[float, float]
-    first_step_s: float  # Compilation, mostly.
+    first_step_s: float  # This is mostly compilation.
     steps: int
-    distance: float | None  # From the peer's tables, over the distance that those moved.
+    distance: float | None  # From the baseline's tables, divided by how far those moved.
     temporaries: float | None
 
 
-def race(contenders: Mapping[str, Contender], peer: str, rounds: int) -> dict[str, Timing]:
-    """Alternates the contenders in blocks, and raises unless their tables agree with the peer's."""
+def race(contenders: Mapping[str, Contender], baseline: str, rounds: int) -> dict[str, Timing]:
+    """Times the contenders in alternating blocks of steps, and checks that their tables agree.
+
+    Args:
+        contenders: The implementations, by name.
+        baseline: The name of the baseline, with which the others' tables are compared.
+        rounds: How many blocks each contender runs. A block has one step for each batch.
+
+    Returns:
+        Each contender's timing, by name.
+
+    Raises:
+        AssertionError: If a contender's tables differ from the baseline's by more than its tolerance.
+    """
     first = {name: _time(contender, 0) for name, contender in contenders.items()}
-    distances = _compare(contenders, peer)
+    distances = _compare(contenders, baseline)
     quick = {name: contender for name, contender in contenders.items() if not contender.slow}
     # A first pass faults the pages in.
-    passes = {name: sum(_time(own, i) for i in range(BATCHES)) for name, own in quick.items()}
+    passes = {name: sum(_time(c, i) for i in range(BATCHES)) for name, c in quick.items()}
     # A block of a few milliseconds would time a processor that is still waking from the pause.
-    warm_up = int(_SHORTEST_BLOCK_S / passes.get(peer, max(passes.values()))) * BATCHES
+    warm_up = int(_SHORTEST_BLOCK_S / passes.get(baseline, max(passes.values()))) * BATCHES
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for block in range(rounds):
         for name, contender in contenders.items():
@@ -53,7 +76,7 @@ def race(contenders: Mapping[str, Contender], peer: str, rounds: int) -> dict[st
                 _time(contender, i % BATCHES)
             batches = [block % BATCHES] if contender.slow else range(BATCHES)
             samples[name] += [_time(contender, i) for i in batches]
-    distances.update(_compare({n: c for n, c in quick.items() if not c.first_step_only}, peer))
+    distances.update(_compare({n: c for n, c in quick.items() if not c.first_step_only}, baseline))
 
     def summary(name: str) -> Timing:
         low, median, high = 1e3 * np.percentile(samples[name], [25, 50, 75])
@@ -70,13 +93,16 @@ def _time(contender: Contender, batch: int) -> float:
     return time.perf_counter() - start
 
 
-def _compare(contenders: Mapping[str, Contender], peer: str) -> dict[str, float]:
+def _compare(contenders: Mapping[str, Contender], baseline: str) -> dict[str, float]:
+    """Returns each contender's distance from the baseline, and raises if one is too large."""
     moved = {name: c.moved() for name, c in contenders.items() if c.moved}
     distances = {
-        name: float(np.linalg.norm(own - moved[peer]) / np.linalg.norm(moved[peer]))
-        for name, own in moved.items()
+        name: float(np.linalg.norm(move - moved[baseline]) / np.linalg.norm(moved[baseline]))
+        for name, move in moved.items()
     }
     for name, distance in distances.items():
         if not distance <= contenders[name].tolerance:
-            raise AssertionError(f"{name} is {distance:.1e} of the distance moved away from {peer}")
+            raise AssertionError(
+                f"{name}'s tables differ from {baseline}'s by {distance:.1e} of the distance moved."
+            )
     return distances

@@ -1,4 +1,4 @@
-"""Whole training steps: lookups, dense layers, the gradient and the update."""
+"""Times whole training steps of two models: lookups, dense layers, the gradient and the update."""
 
 import functools
 import itertools
@@ -42,7 +42,7 @@ def _layer(kind: str) -> type[nn.EmbeddingBag]:
 
 
 def recommender_in_jax(batches: list[Batch]) -> Contender:
-    """26 tables pooled by sums, then an MLP, all under Adagrad."""
+    """Returns a contender that pools 26 tables into an MLP, and trains all of it with Adagrad."""
     tx = jaxsparse.adagrad(RATE, 0.0, EPS, eps_in_sqrt=False)
 
     def loss(params: Any, ids: Any, targets: Any) -> Any:
@@ -66,7 +66,7 @@ def recommender_in_jax(batches: list[Batch]) -> Contender:
 
 
 def recommender_in_torch(batches: list[Batch], kind: str) -> Contender:
-    """The same model, with torch's layers and Adagrad, the bridge's, or FBGEMM's tables."""
+    """Returns the model of `recommender_in_jax`, built of "torch", "bridge" or "fbgemm" parts."""
     hidden, out = layers = [torch.tensor(w, device=DEVICE, requires_grad=True) for w in _layers()]
     inputs = [
         (torch.tensor(i, device=DEVICE).long(), torch.tensor(t, device=DEVICE))
@@ -91,7 +91,7 @@ def recommender_in_torch(batches: list[Batch], kind: str) -> Contender:
     def pooled(ids: torch.Tensor) -> torch.Tensor:
         if kind == "fbgemm":
             return module(ids.view(-1), offsets)
-        return torch.cat([bag(own) for bag, own in zip(bags, ids, strict=True)], dim=1)
+        return torch.cat([bag(x) for bag, x in zip(bags, ids, strict=True)], dim=1)
 
     def step(i: int) -> None:
         optimizer.zero_grad()
@@ -105,7 +105,7 @@ def recommender_in_torch(batches: list[Batch], kind: str) -> Contender:
 
 
 def text_classifier(kind: str) -> Contender:
-    """The step of examples/text_classifier_torch.py, with the bridge's layer and Adam, or torch's."""
+    """Returns the step of examples/text_classifier_torch.py, built of "bridge" or "torch" parts."""
     sys.path.append("examples")
     import text_classifier_torch as example
     from common import text_task
@@ -114,7 +114,7 @@ def text_classifier(kind: str) -> Contender:
     batches = list(itertools.islice(text_task.batches(task.train, 0), BATCHES))
     torch.manual_seed(0)
     model = example.Classifier(task.classes, _layer(kind)).to(DEVICE)
-    # The two conventions for eps meet only where it is negligible.
+    # Adam and SparseAdam put eps in different places, so they agree only if it is negligible.
     options: Any = {"lr": text_task.LEARNING_RATE, "eps": 1e-14}
     optimizers: list[Any] = [jaxsparse_torch.Adam(model.parameters(), **options)]
     if kind == "torch":

@@ -1,4 +1,4 @@
-"""The whole embedding step: pool each table's bags, take a squared error's gradient, and update."""
+"""Times a whole step that pools each table's bags, takes a squared error's gradient, and updates."""
 
 import functools
 from collections.abc import Callable
@@ -32,8 +32,8 @@ def _by_segment(table: Array, ids: Array, layout: Array) -> Array:
     )
 
 
-# Where a path differs from embedding_bag(table, ids): its lookup, and the array that this also
-# takes, for a batch of this shape. That array is an argument of the step, as it is in real use.
+# These paths pool otherwise than by embedding_bag(table, ids). Each has a lookup, and a function from
+# the batch's shape to the lookup's third argument. The step is given that argument, as in real use.
 _LOOKUPS: dict[str, tuple[Callable[..., Array], Callable[[int, int], Array | None]]] = {
     "plain": (lambda table, ids, _: table[ids].sum(1), lambda bags, size: None),
     "dense": (lambda table, ids, _: table[ids].sum(1), lambda bags, size: None),
@@ -48,15 +48,25 @@ def _targets(batch: Batch) -> np.ndarray:
 
 
 def in_jax(rule: str, workload: Workload, batches: list[Batch], path: str) -> Contender:
-    """The README's step is the path "one call"."""
+    """Returns a contender that takes the whole step in JAX.
+
+    Args:
+        rule: A key of `LAZY`.
+        workload: The shapes of the tables.
+        batches: The ids and targets.
+        path: How the step is written. "one call" uses `embedding_bag` and `apply_gradients`, and "two
+            calls" uses `tx.update` and `apply_updates`. "plain" is "two calls" with `table[ids].sum(1)`,
+            and "dense" is "plain" in stock optax. "offsets", "segments", "weighted" and "clipped" add
+            that option to "one call".
+    """
     lookup, make_extra = _LOOKUPS.get(path, (jaxsparse.embedding_bag, lambda bags, size: None))
     tx: optax.GradientTransformation = (DENSE if path == "dense" else LAZY)[rule]
     value_and_grad = jax.value_and_grad if path == "dense" else jaxsparse.value_and_grad
-    if path == "clipped":  # It does all the work of clipping, by a factor of 1.
+    if path == "clipped":  # This limit costs as much as any other, and changes no number.
         tx = optax.chain(jaxsparse.clip_by_global_norm(1e30), tx)
 
     def loss(tables: list[Array], ids: list[Array], extra: Array | None, targets: Array) -> Array:
-        pooled = [lookup(table, own, extra) for table, own in zip(tables, ids, strict=True)]
+        pooled = [lookup(table, x, extra) for table, x in zip(tables, ids, strict=True)]
         return jnp.sum((jnp.concatenate(pooled, axis=1) - targets) ** 2)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -87,7 +97,7 @@ def in_jax(rule: str, workload: Workload, batches: list[Batch], path: str) -> Co
 
 
 def in_torch(rule: str, workload: Workload, batches: list[Batch], kind: str) -> Contender:
-    """With torch's layer and optimizer, the bridge's, or FBGEMM's table-batched embedding."""
+    """Returns the whole step in torch, built of "torch", "bridge" or "fbgemm" parts."""
     targets = [torch.tensor(_targets(batch), device=DEVICE) for batch in batches]
     ids = [
         torch.tensor(np.stack([t.ids for t in batch]), device=DEVICE).long() for batch in batches
@@ -115,7 +125,7 @@ def in_torch(rule: str, workload: Workload, batches: list[Batch], kind: str) -> 
 
     def step(i: int) -> None:
         optimizer.zero_grad()
-        pooled = [bag(own) for bag, own in zip(bags, ids[i], strict=True)]
+        pooled = [bag(x) for bag, x in zip(bags, ids[i], strict=True)]
         _squared_error(torch.cat(pooled, 1) if len(bags) > 1 else pooled[0], targets[i]).backward()
         optimizer.step()
         torch_steps.wait()
@@ -128,7 +138,7 @@ def _squared_error(pooled: Tensor, targets: Tensor) -> Tensor:
 
 
 def clipping(part: str) -> Contender:
-    """The bridge's "clip", or its SparseAdam's "step", on the gradient of torch's own layer."""
+    """Returns the bridge's "clip" or its SparseAdam's "step", on the gradient of torch's own layer."""
     torch.manual_seed(0)
     bag = nn.EmbeddingBag(100_000, 64, mode="sum", sparse=True, device=DEVICE)
     optimizer = jaxsparse_torch.SparseAdam(bag.parameters())

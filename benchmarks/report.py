@@ -1,4 +1,4 @@
-"""Results as Markdown tables and as a plot."""
+"""Presents results as Markdown tables and as a plot."""
 
 import pathlib
 import statistics
@@ -23,11 +23,13 @@ _COLOURS |= {"torch": "C3", "dense": "C5", "one call": "C0", "two calls": "C9", 
 _COLOURS |= {"rows": "C7", "raw ids": "C0"}
 
 
-def speedup(timings: dict[str, Any], name: str, peer: str | None = None) -> float:
-    return timings[peer or next(iter(timings))]["median_ms"] / timings[name]["median_ms"]
+def speedup(timings: dict[str, Any], name: str, baseline: str | None = None) -> float:
+    """Returns how many times faster `name` is than the baseline, by default the first contender."""
+    return timings[baseline or next(iter(timings))]["median_ms"] / timings[name]["median_ms"]
 
 
 def tables(results: dict[str, Group]) -> str:
+    """Returns a Markdown section for each group, with its speed-ups and then all its measurements."""
     sections = (
         f"## {name}\n\n"
         + (_devices(group) if name == "devices" else _ratios(group))
@@ -43,14 +45,15 @@ def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def _ratios(group: Group) -> str:
-    peer, *others = dict.fromkeys(name for timings in group.values() for name in timings)
+    baseline, *others = dict.fromkeys(name for timings in group.values() for name in timings)
 
     def cell(timings: dict[str, Any], name: str) -> str:
         ratio = speedup(timings, name) if name in timings else None
         return "" if ratio is None else f"{ratio:.{1 if ratio >= 1 else 3}f}×"
 
     rows = [
-        [w, f"{t[peer]['median_ms']:.2f}", *(cell(t, n) for n in others)] for w, t in group.items()
+        [w, f"{t[baseline]['median_ms']:.2f}", *(cell(t, n) for n in others)]
+        for w, t in group.items()
     ]
     for six in (six for six in (SIX, POOLED) if all(w.name in group for w in six)):
         means = (statistics.geometric_mean(speedup(group[w.name], n) for w in six) for n in others)
@@ -58,7 +61,7 @@ def _ratios(group: Group) -> str:
             len(six),
             ["**geometric mean**", "", *(f"**{m:.{1 if m >= 1 else 3}f}×**" for m in means)],
         )
-    return _markdown(["Workload", f"{peer}, ms", *others], rows)
+    return _markdown(["Workload", f"{baseline}, ms", *others], rows)
 
 
 def _details(group: Group) -> str:
@@ -91,16 +94,17 @@ def _devices(group: Group) -> str:
 
 
 def plot(results: dict[str, Group], path: pathlib.Path) -> None:
+    """Saves a figure with a panel for each group of more than two workloads, if there is any."""
     groups = {name: group for name, group in results.items() if len(group) > 2}
     if not groups:
         return
     figure = Figure(figsize=(10, 2.7 * len(groups)), layout="constrained")
     panels = figure.subplots(len(groups), squeeze=False)[:, 0]
     for axes, (title, group) in zip(panels, groups.items(), strict=True):
-        peer, *others = next(iter(group.values()))
+        baseline, *others = next(iter(group.values()))
         places = np.arange(len(group))
         if "sweep" in title:
-            for name in (peer, *others):
+            for name in (baseline, *others):
                 axes.plot(
                     places,
                     [t[name]["median_ms"] for t in group.values()],
@@ -122,7 +126,7 @@ def plot(results: dict[str, Group], path: pathlib.Path) -> None:
                 )
                 axes.bar_label(bars, fmt="%.1f", fontsize=6)
             axes.axhline(1, color="black", linewidth=0.8)
-            axes.set_ylabel(f"times faster than {peer}")
+            axes.set_ylabel(f"times faster than {baseline}")
         axes.set(title=title, yscale="log", xticks=places, xticklabels=list(group))
         axes.margins(y=0.12)
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

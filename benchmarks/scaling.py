@@ -1,6 +1,6 @@
-"""One step on a row-sharded table, over 1, 2 and 4 devices. Prints JSON.
+"""Times a step on a table that is sharded by rows over 1, 2 and 4 devices, and prints JSON.
 
-It runs in a process of its own, since virtual devices must be asked for before JAX starts.
+It runs in a process of its own, since virtual devices must be configured before JAX starts.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ _COLLECTIVE = (
 
 
 def exchanged_bytes(program: str) -> int:
-    """The size of the results of a compiled program's collectives, on one device."""
+    """Returns the bytes on one device of the results of a compiled program's collectives."""
     shapes = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", " ".join(re.findall(_COLLECTIVE, program)))
     return sum(
         int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in shapes
@@ -36,6 +36,7 @@ def exchanged_bytes(program: str) -> int:
 
 
 def sharded(devices: int, batches: list[Batch]) -> tuple[Contender, dict[str, int]]:
+    """Returns a contender on that many devices, and the bytes that each holds and exchanges."""
     mesh, tx = jax.make_mesh((devices,), ("d",), devices=jax.devices()[:devices]), LAZY["adam"]
     split = NamedSharding(mesh, P("d"))
 

@@ -1,4 +1,4 @@
-"""The races, by suite."""
+"""Defines the suites. Each takes a number of rounds, and yields the results of its races."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 import jaxsparse
 
-from . import floor, frameworks, id_maps, jax_steps, models, pooled_steps, torch_steps
+from . import floor, frameworks, id_maps, jax_steps, models, pooled_steps, readme_steps, torch_steps
 from .measure import Contender, race
 from .workloads import (
     BATCH_SWEEP,
@@ -32,7 +32,7 @@ from .workloads import (
     Workload,
 )
 
-# A group, a workload, and its contenders' timings. The first contender is the peer.
+# A result names a group and a workload, and gives each contender's timing. The first is the baseline.
 Result = tuple[str, str, dict[str, Any]]
 ON_CPU = jax.default_backend() == "cpu"
 BACKENDS = ["native", "xla"] if ON_CPU and jaxsparse.cpu_backend() == "native" else ["xla"]
@@ -65,7 +65,7 @@ def _all_contenders(rule: str, workload: Workload, batches: list[Batch]) -> dict
 def _pooled_race(
     rule: str, workload: Workload, paths: Iterable[str], rounds: int
 ) -> dict[str, Any]:
-    """Against FBGEMM if it has the rule, and otherwise against torch or our first path."""
+    """Races whole steps against torch for Adam, or else against FBGEMM if it is installed."""
     args, contenders = (rule, workload, workload.batches()), {}
     if rule == "adam":
         contenders["torch"] = pooled_steps.in_torch(*args, "torch")
@@ -78,19 +78,28 @@ def _pooled_race(
     return _race(contenders, rounds)
 
 
+def readme(rounds: int) -> Iterator[Result]:
+    """Times the README's opening programs, before and after their diffs."""
+    yield "readme in jax", "step", _race(readme_steps.in_jax(), rounds)
+    yield "readme in torch", "step", _race(readme_steps.in_torch(), rounds)
+
+
 def pooled(rounds: int) -> Iterator[Result]:
+    """Races whole steps of row-wise Adagrad on the six pooled workloads."""
     paths = "one call", "two calls", "plain"
     for workload in POOLED:
         yield "pooled", workload.name, _pooled_race("rowwise_adagrad", workload, paths, rounds)
 
 
 def pooled_adam(rounds: int) -> Iterator[Result]:
+    """Races whole steps of Adam on the six pooled workloads."""
     for workload in POOLED:
         timings = _pooled_race("adam", workload, ["one call", "two calls"], max(rounds // 2, 1))
         yield "pooled adam", workload.name, timings
 
 
 def shapes(rounds: int) -> Iterator[Result]:
+    """Races whole steps of row-wise Adagrad on unusual widths, table counts and batch sizes."""
     for workload in OTHER_SHAPES:
         timings = _pooled_race(
             "rowwise_adagrad", workload, ["one call", "two calls"], max(rounds // 2, 1)
@@ -99,6 +108,7 @@ def shapes(rounds: int) -> Iterator[Result]:
 
 
 def options(rounds: int) -> Iterator[Result]:
+    """Times the options of `embedding_bag`, and clipping in JAX and in the bridge."""
     args = "rowwise_adagrad", HISTORY, HISTORY.batches()
     paths = "one call", "offsets", "segments", "weighted", "clipped"
     yield (
@@ -111,6 +121,7 @@ def options(rounds: int) -> Iterator[Result]:
 
 
 def optimizers(rounds: int) -> Iterator[Result]:
+    """Races each optimizer alone, with no lookup or gradient."""
     for workload in (*SIX, MANY):
         batches = workload.batches()
         for rule in jax_steps.LAZY:
@@ -118,6 +129,7 @@ def optimizers(rounds: int) -> Iterator[Result]:
 
 
 def sweeps(rounds: int) -> Iterator[Result]:
+    """Races Adam alone as the table grows, and as the batch grows."""
     for group, workloads in (("table sweep", TABLE_SWEEP), ("batch sweep", BATCH_SWEEP)):
         for workload in workloads:
             args = "adam", workload, workload.batches()
@@ -129,6 +141,7 @@ def sweeps(rounds: int) -> Iterator[Result]:
 
 
 def training(rounds: int) -> Iterator[Result]:
+    """Races whole steps of a recommender and of a text classifier."""
     batches = MANY.batches()
     kinds = ["torch", "bridge", *["fbgemm"] * torch_steps.HAS_FBGEMM]
     contenders = {kind: models.recommender_in_torch(batches, kind) for kind in kinds}
@@ -139,11 +152,13 @@ def training(rounds: int) -> Iterator[Result]:
 
 
 def in_frameworks(rounds: int) -> Iterator[Result]:
+    """Races jaxsparse against the dense Adam of Keras and of flax nnx."""
     for name, build in ("Keras fit", frameworks.keras_fit), ("nnx step", frameworks.nnx_step):
         yield "frameworks", name, _race({"own": build(False), "jaxsparse": build(True)}, rounds)
 
 
 def exact(rounds: int) -> Iterator[Result]:
+    """Races exact AdamW against dense AdamW and against torch's SparseAdam."""
     batches = RECSYS.batches()
     contenders = {"torch": torch_steps.stock("adam", RECSYS, batches)}
     contenders |= {kind: jax_steps.adamw(RECSYS, batches, kind) for kind in (*BACKENDS, "dense")}
@@ -151,6 +166,7 @@ def exact(rounds: int) -> Iterator[Result]:
 
 
 def raw_ids(rounds: int) -> Iterator[Result]:
+    """Times an id map's lookups, and what the map adds to a step."""
     for name, zipf in ("Zipf", True), ("uniform", False):
         workload = dataclasses.replace(STREAM, zipf=zipf)
         contenders = id_maps.lookups(workload, BACKENDS, torch_steps.HAS_FBGEMM)
@@ -162,7 +178,8 @@ def raw_ids(rounds: int) -> Iterator[Result]:
 
     for on in BACKENDS:
         yield "id map step", on, with_and_without(STREAM, STREAM.batches(), on)
-    first = CAPACITY_SWEEP[0].batches()  # The same for all, spread over each table as a map would.
+    # Every capacity gets the same batches, spread over its whole table as a map would spread them.
+    first = CAPACITY_SWEEP[0].batches()
     for workload in CAPACITY_SWEEP:
         stride = workload.rows[0] // CAPACITY_SWEEP[0].rows[0]
         batches = [[x._replace(ids=x.ids * stride) for x in batch] for batch in first]
@@ -170,6 +187,7 @@ def raw_ids(rounds: int) -> Iterator[Result]:
 
 
 def scaling(_: int) -> Iterator[Result]:
+    """Times a sharded step on virtual devices, in a process of its own."""
     output = subprocess.check_output([sys.executable, "-m", "benchmarks.scaling"], text=True)
     yield "devices", SHARDED.name, json.loads(output.splitlines()[-1])
 
@@ -177,6 +195,7 @@ def scaling(_: int) -> Iterator[Result]:
 SUITES: dict[str, Callable[[int], Iterator[Result]]] = {
     suite.__name__: suite
     for suite in (
+        readme,
         pooled,
         pooled_adam,
         shapes,

@@ -1,4 +1,4 @@
-"""One optimizer step in torch: its own optimizers, the bridge's, and FBGEMM's."""
+"""Times the optimizer alone in torch: torch's optimizers, the bridge's and FBGEMM's."""
 
 import importlib.util
 from collections.abc import Callable
@@ -20,15 +20,18 @@ NAMES = {"adam": "SparseAdam", "adagrad": "Adagrad", "rowwise_adagrad": "RowWise
 
 
 def wait() -> None:
+    """Waits for the GPU to finish its work, if a GPU is in use."""
     if DEVICE == "cuda":
         torch.cuda.synchronize()
 
 
 def stock(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
+    """Returns the optimizer of `torch.optim` that implements `rule`."""
     return _optimizer(getattr(torch.optim, NAMES[rule]), workload, batches)
 
 
 def bridge(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
+    """Returns the optimizer of `jaxsparse_torch` that implements `rule`."""
     return _optimizer(getattr(jaxsparse_torch, NAMES[rule]), workload, batches)
 
 
@@ -63,7 +66,7 @@ def _optimizer(build: Callable[..., Any], workload: Workload, batches: list[Batc
 
 
 def fbgemm_tables(rule: str, workload: Workload, eps: float = EPS) -> Any:
-    """FBGEMM's table-batched embedding, whose backward pass also steps its tables, from zero."""
+    """Returns FBGEMM's table-batched embedding, zeroed. Its backward pass also steps its tables."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
@@ -81,7 +84,7 @@ def fbgemm_tables(rule: str, workload: Workload, eps: float = EPS) -> Any:
 
 
 def fbgemm(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
-    """The backward pass alone, on bags of one id."""
+    """Returns a contender that times only FBGEMM's backward pass, on bags of one id."""
     module = fbgemm_tables(rule, workload)
     ids = [
         torch.tensor(np.concatenate([g.ids for g in batch]), dtype=torch.int64) for batch in batches

@@ -1,4 +1,4 @@
-"""Tables, and batches of ids and values for them."""
+"""Defines the shapes that are timed, and draws random batches for them."""
 
 import dataclasses
 from typing import NamedTuple
@@ -10,6 +10,8 @@ ZIPF_EXPONENT = 1.05
 
 
 class Gradient(NamedTuple):
+    """Holds one table's ids, and a row of values for each id or a target for each bag."""
+
     ids: np.ndarray  # With repeats, in no order.
     values: np.ndarray
 
@@ -19,15 +21,18 @@ Batch = list[Gradient]  # One for each table.
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """Describes tables of one width by their lengths, and the ids that a step looks up in each."""
+
     name: str
     rows: tuple[int, ...]
     width: int
     ids: int
     zipf: bool = True
-    # With a bag's size, a batch has ids [bags, bag] and a target for each bag.
+    # If the size of a bag is given, ids have the shape [bags, bag], and each bag has a target.
     bag: int | None = None
 
     def batches(self, count: int = BATCHES) -> list[Batch]:
+        """Returns `count` random batches, which are the same in every call."""
         rng = np.random.default_rng(0)
         tables = [self.draw_ids(rng, rows, count) for rows in self.rows]
         shape = (self.ids,) if self.bag is None else (self.ids // self.bag, self.bag)
@@ -42,6 +47,7 @@ class Workload:
         ]
 
     def draw_ids(self, rng: np.random.Generator, rows: int, count: int = BATCHES) -> np.ndarray:
+        """Returns ids for `count` batches. Zipf ranks are shuffled, so hot rows are not adjacent."""
         if not self.zipf:
             return rng.integers(0, rows, (count, self.ids), np.int32)
         cumulative = np.cumsum(np.arange(1, rows + 1) ** -ZIPF_EXPONENT)

@@ -42,6 +42,8 @@ if jax.default_backend() == "gpu" and torch.cuda.is_available():
 
 
 def workloads(small: bool) -> list[Workload]:
+    """Returns the workloads to time, shrunk for a rehearsal on the CPU if `small`."""
+
     def shrunk(w: Workload) -> Workload:
         return dataclasses.replace(w, rows=(2_000,) * min(len(w.rows), 3), ids=16 * (w.bag or 1))
 
@@ -70,7 +72,7 @@ def measure(contender: str, small: bool, folder: pathlib.Path) -> None:
 
 
 def _run(seconds: int, *arguments: str) -> tuple[bool, str]:
-    """Whether Python succeeded in time, and the end of what it printed."""
+    """Runs Python, and returns whether it succeeded in time and the end of what it printed."""
     try:
         done = subprocess.run(
             [sys.executable, *arguments], capture_output=True, text=True, timeout=seconds
@@ -82,19 +84,19 @@ def _run(seconds: int, *arguments: str) -> tuple[bool, str]:
 
 
 def _race_table(small: bool, folder: pathlib.Path) -> tuple[list[str], list[str]]:
-    """Its lines, and what went wrong."""
+    """Returns the lines of the table of timings, and a sentence for each result that disagrees."""
     lines = [f"| Workload | {' | '.join(_CONTENDERS.values())} |", "|---" * 5 + "|"]
     faults = []
     for workload in workloads(small):
         paths = {name: folder / f"{name} {workload.name}.npz" for name in _CONTENDERS}
         found = {name: np.load(path) for name, path in paths.items() if path.exists()}
         cells = dict.fromkeys(_CONTENDERS, "no result")
-        for name, own in found.items():
-            cells[name] = f"{own['ms']:.2f} ms"
+        for name, result in found.items():
+            cells[name] = f"{result['ms']:.2f} ms"
             if name != "torch" and (peer := found.get("torch")):
-                cells[name] += f" ({peer['ms'] / own['ms']:.2f}×)"
-                steps = 1 if name == "dense" else 2  # After its first step it moves absent rows.
-                ours, theirs = own["samples"][:steps], peer["samples"][:steps]
+                cells[name] += f" ({peer['ms'] / result['ms']:.2f}×)"
+                steps = 1 if name == "dense" else 2  # Dense Adam differs from its second step on.
+                ours, theirs = result["samples"][:steps], peer["samples"][:steps]
                 distance = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
                 if not distance <= _TOLERANCE:
                     faults.append(f"On {workload.name}, {name} is {distance:.1e} away from torch.")

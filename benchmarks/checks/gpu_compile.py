@@ -42,12 +42,14 @@ _H100 = {
 
 
 class Case(NamedTuple):
+    """Describes a step to compile, and the most launches and temporary memory that it may take."""
+
     name: str
     rows: tuple[int, ...]
     width: int
     bags: int
     bag: int
-    launches: int  # The limits.
+    launches: int
     temporaries: float  # In ids × width × 4 bytes.
     tx: optax.GradientTransformation = jaxsparse.adam(1e-3)
     two_calls: bool = False
@@ -68,6 +70,8 @@ CASES = (
 
 
 class Counts(NamedTuple):
+    """Holds what is counted in a compiled step."""
+
     launches: int
     temporaries: float
     table_copies: int
@@ -75,6 +79,7 @@ class Counts(NamedTuple):
 
 
 def h100() -> jax.sharding.Sharding:
+    """Returns a sharding on an H100 that is only described, and so can be compiled for."""
     fields = " ".join(f"{name}: {value}" for name, value in _H100.items())
     name = 'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"'
     target = f"{name} gpu_device_info {{ {fields} }}"
@@ -83,6 +88,8 @@ def h100() -> jax.sharding.Sharding:
 
 
 def lower(case: Case, device: jax.sharding.Sharding) -> jax.stages.Lowered:
+    """Lowers the case's whole step for `device`, with its tables and state donated."""
+
     def loss(tables: list[Array], ids: list[Array], targets: Array) -> Array:
         pooled = jnp.concatenate(list(map(jaxsparse.embedding_bag, tables, ids)), axis=1)
         return jnp.mean((pooled - targets) ** 2)
@@ -105,6 +112,7 @@ def lower(case: Case, device: jax.sharding.Sharding) -> jax.stages.Lowered:
 
 
 def count(case: Case, lowered: jax.stages.Lowered) -> Counts:
+    """Compiles a step, and reads its counts from the HLO, the PTX and the memory analysis."""
     with tempfile.TemporaryDirectory() as folder:
         compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "llvm|ptx"})
         ptx = "".join(path.read_text() for path in pathlib.Path(folder).glob("*.ptx"))

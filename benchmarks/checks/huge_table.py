@@ -24,7 +24,7 @@ def in_jax(table: jax.Array) -> jax.Array:
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(table: jax.Array, state: Any, ids: np.ndarray) -> Any:
-        updates, state = tx.update(jaxsparse.grad(lambda t: t[ids].sum())(table), state)
+        updates, state = tx.update(jaxsparse.grad(lambda t: t[ids].sum())(table), state, table)
         return jaxsparse.apply_updates(table, updates), state
 
     return step(table, tx.init(table), IDS)[0]
@@ -39,7 +39,7 @@ def in_torch(table: torch.Tensor) -> torch.Tensor:
 
 def check(name: str, table: Any) -> None:
     np.testing.assert_allclose(table[-4:], EXPECTED, atol=1e-6)
-    np.testing.assert_array_equal(table[:2000], 0)  # Where a 32-bit offset would have wrapped to.
+    np.testing.assert_array_equal(table[:2000], 0)  # A 32-bit offset would wrap onto these rows.
     print(f"{name}: the last rows of {ROWS * WIDTH:,} elements are right")
 
 
