@@ -18,7 +18,7 @@ import jax.extend.backend
 import pytest
 
 import jaxsparse
-from tests.helpers import DEFAULT_EMITTERS
+from tests.helpers import DEFAULT_EMITTERS, EXAMPLES
 
 # XLA reads its flags when a back end starts, and subprocesses inherit them.
 if DEFAULT_EMITTERS and "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA_FLAGS", ""):
@@ -35,7 +35,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=10,
+    max_examples=EXAMPLES,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")

@@ -9,10 +9,13 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import jaxsparse
 
+# How many inputs each generated test draws. JAXSPARSE_EXAMPLES asks for a longer search.
+EXAMPLES = int(os.environ.get("JAXSPARSE_EXAMPLES", 10))
 ROOT = pathlib.Path(__file__).parents[1]
 TABLE = jax.ShapeDtypeStruct((1_000_000, 64), jnp.float32)
 TABLE_BYTES = 1_000_000 * 64 * 4
@@ -20,6 +23,13 @@ TABLE_BYTES = 1_000_000 * 64 * 4
 # with two flags. One changes how XLA fuses, and so its temporaries and copies: these options undo it.
 # The other changes how the fused loops become machine code. Later versions of JAX have neither.
 DEFAULT_EMITTERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+
+
+def each_name(names, on_xla):
+    """Runs a test with each `name` on the kernels, and repeats only those in `on_xla` on XLA."""
+    assert set(on_xla) <= set(names)
+    cases = [*(("native", name) for name in names), *(("xla", name) for name in on_xla)]
+    return pytest.mark.parametrize(("backend", "name"), cases, indirect=["backend"])
 
 
 def normal(seed, *shape, dtype=np.float32):

@@ -1,6 +1,6 @@
 """Lists every lazy rule once, for all tests that hold for each of them.
 
-A new entry is checked against its float64 reference on every back end, against XLA on every
+A new entry is checked against its float64 reference on the kernels and on XLA, against XLA on every
 instruction set, and together with the functions that reset, freeze and grow a table's rows.
 """
 
@@ -71,6 +71,9 @@ RULES = {
         "ftrl",
     ),
 }
+# One rule for each kind of state: none, a count for each row beside full moments, and a moment that
+# a row's entries share. These stand for the others in code that treats all rules alike.
+KINDS_OF_STATE = ["sgd", "per_row_nadamw", "partial_rowwise_adam"]
 
 # Exact AdamW is not lazy: rows that a batch leaves out move too, once they are caught up.
 EXACT_ADAMW = Rule(jaxsparse.exact_adamw(0.1, eps=1e-3, weight_decay=0.1), None, "exact_adamw")

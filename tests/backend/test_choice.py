@@ -1,3 +1,5 @@
+"""Checks how the back end is chosen, and that threads and blocks do not change its results."""
+
 import shutil
 import sys
 
@@ -40,16 +42,18 @@ import os, sys, zlib
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:int(sys.argv[1])])
 import jax, numpy as np, jaxsparse
 rng, tx, table = np.random.default_rng(0), jaxsparse.partial_rowwise_adam(0.1), np.zeros((9000, 48), "f")
-grad = jaxsparse.SparseRows(rng.zipf(1.2, 50000) % 9000, rng.normal(size=(50000, 48)), table.shape)
-table = table + tx.update(grad, tx.init(table))[0]
+rows, values = rng.zipf(1.2, 50000) % 9000, rng.normal(size=(50000, 48))
 ids, weights = rng.zipf(1.2, (2000, 25)) % 9000, rng.normal(size=(2000, 25))
 
-@jax.jit
-def pooled_step(table):
+def plain_then_pooled_step(table, rows, values, ids, weights):
+    table = table + tx.update(jaxsparse.SparseRows(rows, values, table.shape), tx.init(table))[0]
     grad = jaxsparse.grad(lambda t: (jaxsparse.embedding_bag(t, ids, weights) ** 2).sum())(table)
     return jaxsparse.apply_gradients(tx, grad, tx.init(table), table)[0]
 
-print(zlib.crc32(np.asarray(pooled_step(table)).tobytes()))
+for backend in "native", "xla":
+    os.environ["JAXSPARSE_CPU_BACKEND"] = backend
+    step = jax.jit(lambda *args: plain_then_pooled_step(*args))  # A trace keeps its back end.
+    print(zlib.crc32(np.asarray(step(table, rows, values, ids, weights)).tobytes()))
 """
 
 
@@ -88,7 +92,7 @@ def test_an_unknown_back_end_is_refused(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the processor affinity")
-def test_results_do_not_depend_on_the_thread_count(backend):
+def test_results_do_not_depend_on_the_thread_count(native):
     assert len({run_python("-c", CHECKSUM, cores, JAX_PLATFORMS="cpu") for cores in (1, 64)}) == 1
 
 

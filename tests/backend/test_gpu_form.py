@@ -15,7 +15,7 @@ from jaxsparse._backend import MAX_ROWS, Entries, Job
 from tests.conftest import use_backend
 from tests.helpers import assert_close, assert_same_bits, normal, scatter
 from tests.optim import reference
-from tests.rules import RULES
+from tests.rules import KINDS_OF_STATE, RULES
 
 SHAPES = [(40, 5), (7, 3), (3, 5), (30, 3)]  # Two widths, out of order, and fewer rows than ids.
 BAGS = 4
@@ -63,8 +63,8 @@ def check(tx, rule, scale=lambda sums: 1):
         assert_same_bits(np.asarray(table)[absent], np.asarray(start)[absent])
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_every_rule_matches_its_reference_on_several_tables(name):
+@pytest.mark.parametrize("name", [*KINDS_OF_STATE, "rowwise_adagrad", "ftrl"])
+def test_each_kind_of_rule_matches_its_reference_on_several_tables(name):
     check(RULES[name].tx, RULES[name].reference)
 
 

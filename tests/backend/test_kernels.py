@@ -1,6 +1,7 @@
 """Compares the kernels with the XLA form. CI also runs this file under the sanitizers."""
 
 import concurrent.futures
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ import jaxsparse
 from jaxsparse import SparseRows
 from jaxsparse._backend.kernels import library
 from jaxsparse._backend.kernels.abi import INSTRUCTION_SETS
-from tests.helpers import assert_close, assert_same_bits, normal
-from tests.rules import KERNEL_RULES
+from tests.helpers import EXAMPLES, assert_close, assert_same_bits, normal
+from tests.rules import KERNEL_RULES, KINDS_OF_STATE
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -52,23 +53,31 @@ def draw_ids(rng, rows, count, pattern):
 
 
 @pytest.mark.parametrize("name", KERNEL_RULES)
-@settings(max_examples=4)
+def test_every_rule_matches_xla_on_every_instruction_set(name):
+    check_against_xla(name, (9_000, 9_001), (19,), "uniform", "float32")
+
+
+@settings(max_examples=2 * EXAMPLES)
 @given(
+    name=st.sampled_from(list(KERNEL_RULES)),
     size=st.sampled_from([(9_000, 9_001), (3, 1), (50_000, 300), (40, 9_001)]),
     row=st.one_of(st.sampled_from([(19,), (), (2, 17)]), st.tuples(st.integers(1, 70))),
     pattern=st.sampled_from(["uniform", "skewed", "last_row", "wild"]),
     dtype=st.sampled_from(["float32", "bfloat16", "float16", "float64"]),
 )
-def test_every_instruction_set_matches_xla(name, size, row, pattern, dtype):
+def test_generated_steps_match_xla_on_every_instruction_set(name, size, row, pattern, dtype):
     check_against_xla(name, size, row, pattern, dtype)
 
 
-@pytest.mark.parametrize("name", KERNEL_RULES)
 @pytest.mark.parametrize(
-    ("row", "dtype"), [((16,), "float32"), ((32,), "bfloat16"), ((64,), "float32")]
+    ("name", "width", "dtype"),
+    [
+        *((name, 32, "bfloat16") for name in KERNEL_RULES),
+        *itertools.product([*KINDS_OF_STATE, "exact"], [16, 64], ["float32"]),
+    ],
 )
-def test_widths_with_specialized_loops(name, row, dtype):
-    check_against_xla(name, (900, 2_000), row, "skewed", dtype)
+def test_widths_with_specialized_loops(name, width, dtype):
+    check_against_xla(name, (900, 2_000), (width,), "skewed", dtype)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +115,8 @@ def check_against_xla(name, size, row, pattern, dtype):
 def test_every_half_precision_number_is_rounded_as_xla_rounds_it(dtype, stochastic, monkeypatch):
     table = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype)).reshape(256, 256)
     with np.errstate(all="ignore"):
-        wide = table.astype(np.float32)
-        gap = float(jnp.finfo(dtype).eps) * 2 ** np.floor(np.log2(np.abs(wide)))
+        widened = table.astype(np.float32)
+        gap = float(jnp.finfo(dtype).eps) * 2 ** np.floor(np.log2(np.abs(widened)))
         changes = [np.nan_to_num(gap * factor, posinf=0) for factor in (0, 0.5, 0.3, -1.5)]
     changes += [normal(0, 256, 256) * scale for scale in (1e-7, 1e4)]
 
@@ -120,8 +129,9 @@ def test_every_half_precision_number_is_rounded_as_xla_rounds_it(dtype, stochast
 
     results = [moved() for _ in each_instruction_set()]
     monkeypatch.setenv("JAXSPARSE_CPU_BACKEND", "xla")
+    expected = moved()
     for result in results:
-        np.testing.assert_array_equal(result, moved())
+        np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize("rows", [1, 100, 70_000, 2**31 - 1])

@@ -1,12 +1,10 @@
 """Compares the pooling kernels and factored steps with float64 NumPy, on generated input."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxsparse
@@ -17,7 +15,6 @@ from tests.helpers import assert_close, assert_same_bits, normal
 from tests.rules import KERNEL_RULES
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("native")]
-EXAMPLES = int(os.environ.get("JAXSPARSE_EXAMPLES", 10))
 
 
 def rows_at(matrix, ids):
@@ -37,7 +34,6 @@ def on_every_instruction_set(f, *args):
     return results[0]
 
 
-@settings(max_examples=EXAMPLES)
 @given(
     width=st.integers(1, 300),
     bags=st.sampled_from([(1, 1), (3, 7), (700, 13), (2, 5_000)]),

@@ -4,6 +4,7 @@ Only numbers and in-place updates can differ between back ends, so only those te
 """
 
 import functools
+import itertools
 import re
 
 import jax
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxsparse
 from jaxsparse import SparseRows
@@ -22,6 +24,7 @@ from tests.helpers import (
     assert_close,
     assert_same_bits,
     dense,
+    each_name,
     normal,
     problems,
     random_entries,
@@ -31,19 +34,10 @@ from tests.helpers import (
     training_step,
 )
 from tests.optim import reference
-from tests.rules import RULES
+from tests.rules import KINDS_OF_STATE, RULES
 
 each_rule = pytest.mark.parametrize("name", RULES)
-# For code that treats all rules alike, XLA repeats one rule for each kind of state: none, a count
-# for each row beside full moments, and a moment that a row's entries share.
-each_rule_and_some_on_xla = pytest.mark.parametrize(
-    ("backend", "name"),
-    [
-        *(("native", name) for name in RULES),
-        *(("xla", name) for name in ("sgd", "per_row_nadamw", "partial_rowwise_adam")),
-    ],
-    indirect=["backend"],
-)
+each_rule_and_some_on_xla = each_name(RULES, on_xla=KINDS_OF_STATE)
 
 
 def sparse_step(tx):
@@ -74,14 +68,22 @@ def check_against_reference(name, problem, dtype="float32", **tolerance):
 
 
 @each_rule
-@settings(max_examples=4)
-@given(problem=problems())
-@example(problem=((300, 513), 1, 12, 0))
-@example(problem=((7, 3, 5), 1, 12, 0))
-@example(problem=((7, 4), 2, 12, 0))
-@example(problem=((7,), 1, 12, 0))
-@example(problem=((7, 1), 1, 0, 0))
-def test_touched_rows_match_the_reference_and_others_keep_every_bit(backend, name, problem):
+def test_touched_rows_match_the_reference_and_others_keep_every_bit(backend, name):
+    check_against_reference(name, ((300, 513), 1, 12, 0), atol=2e-5)
+
+
+@pytest.mark.parametrize("name", [*KINDS_OF_STATE, "rowwise_adagrad"])
+@pytest.mark.parametrize(
+    "problem",
+    [((7, 3, 5), 1, 12, 0), ((7, 4), 2, 12, 0), ((7,), 1, 12, 0), ((7, 1), 1, 0, 0)],
+    ids=["stacked rows", "single entries", "vector", "no entries"],
+)
+def test_unusual_tables_and_gradients_match_the_reference(backend, name, problem):
+    check_against_reference(name, problem, atol=2e-5)
+
+
+@given(name=st.sampled_from(list(RULES)), problem=problems())
+def test_generated_tables_and_gradients_match_the_reference(backend, name, problem):
     check_against_reference(name, problem, atol=2e-5)
 
 
@@ -104,7 +106,7 @@ def test_a_leaf_may_be_sparse_dense_or_missing_from_step_to_step(backend, name):
         assert_close(params, {"t": expected, "frozen": {"w": np.ones(2)}}, atol=2e-5)
 
 
-@each_rule_and_some_on_xla
+@pytest.mark.parametrize("name", KINDS_OF_STATE)
 def test_scan_and_vmap_give_what_a_loop_gives(backend, name):
     tx, rng = RULES[name].tx, np.random.default_rng(0)
     step, tables = jax.jit(sparse_step(tx)), jnp.asarray(normal(0, 2, 7, 3))
@@ -122,8 +124,15 @@ def test_scan_and_vmap_give_what_a_loop_gives(backend, name):
     assert_close(jax.jit(train)(tables[1], ids[1], values[1]), carry)
 
 
-@each_rule_and_some_on_xla
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("backend", "name", "dtype"),
+    [
+        *(("native", name, "bfloat16") for name in RULES),
+        *(("native", name, "float16") for name in KINDS_OF_STATE),
+        *itertools.product(["xla"], KINDS_OF_STATE, ["bfloat16", "float16"]),
+    ],
+    indirect=["backend"],
+)
 def test_half_precision_is_the_float32_step_rounded_once(backend, name, dtype):
     tx = RULES[name].tx
     params = [jnp.asarray(normal(0, 7, 19), dtype)] * 2
@@ -176,7 +185,7 @@ def test_the_step_lowers_for_cuda_without_cpu_code(name):
     assert not re.search(r"stablehlo\.(custom_call|send|recv)", text)
 
 
-@each_rule_and_some_on_xla
+@each_name(RULES, on_xla=["adam"])
 def test_the_step_calls_its_rules_kernel_once(backend, name):
     tx, _, kernel = RULES[name]
     with jax.default_device(jax.devices("cpu")[0]):

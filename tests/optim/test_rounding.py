@@ -1,3 +1,5 @@
+"""Checks stochastic rounding of half-precision parameters."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,16 +9,16 @@ import jaxsparse
 from jaxsparse import SparseRows
 from tests.helpers import assert_same_bits
 
-pytestmark = pytest.mark.usefixtures("backend")
 
-
-@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize(
+    ("backend", "sparse"), [("native", True), ("xla", True), ("xla", False)], indirect=["backend"]
+)
 @pytest.mark.parametrize(
     ("dtype", "low", "gap"),
     [("bfloat16", 1.0, 2**-7), ("bfloat16", -3.0, 2**-6), ("float16", 1.0, 2**-10),
      ("float16", -3.0, 2**-9), ("float16", 0.0, 2**-24), ("float16", -(2**-20), 2**-24)],
 )  # fmt: skip
-def test_stochastic_rounding_is_unbiased(dtype, low, gap, sparse):
+def test_stochastic_rounding_is_unbiased(backend, dtype, low, gap, sparse):
     table = jnp.full((400, 250), low, dtype)
     for fraction in (0.0, 0.01, 0.3, 0.9):
         update = jnp.full(table.shape, fraction * gap)
@@ -41,7 +43,7 @@ def test_each_key_and_each_leaf_gets_its_own_bits():
 
 
 @pytest.mark.parametrize(("stochastic", "expected"), [(False, -0.5), (True, -1.5)])
-def test_small_steps_add_up_in_bfloat16_only_with_a_key(stochastic, expected):
+def test_small_steps_add_up_in_bfloat16_only_with_a_key(backend, stochastic, expected):
     tx, table = jaxsparse.adam(1e-3), jnp.zeros((10, 64), "bfloat16")
 
     def step(carry, key):

@@ -9,7 +9,6 @@ from jax.experimental.sparse import BCOO
 from jaxsparse import SparseRows, is_sparse, sparse_mask
 from tests.helpers import assert_close, normal, random_entries, scatter
 
-pytestmark = pytest.mark.usefixtures("backend")
 SHAPE = (6, 3, 4)
 
 
@@ -25,7 +24,7 @@ def touched(x):
 
 
 @pytest.mark.parametrize(("j", "k", "nnz"), [(1, 1, 4), (1, 2, 9), (3, 1, 4), (2, 2, 0)])
-def test_two_sparse_operands_act_as_their_dense_equivalents(j, k, nnz):
+def test_two_sparse_operands_act_as_their_dense_equivalents(backend, j, k, nnz):
     (x, a, in_x), (y, b, in_y) = random_sparse(0, j), random_sparse(1, k, nnz)
     results = jax.jit(lambda x, y: (x + y, x - y, x * y, x.map(lambda x, y: x + y + 1, y)))(x, y)
     assert all(map(is_sparse, results))
@@ -36,7 +35,7 @@ def test_two_sparse_operands_act_as_their_dense_equivalents(j, k, nnz):
 
 @pytest.mark.parametrize("k", [1, 2, 3])
 @pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
-def test_dense_and_scalar_operands(array, k):
+def test_dense_and_scalar_operands(backend, array, k):
     x, a, mask = random_sparse(0, k)
     d, column, two = array(normal(0, *SHAPE)), array(normal(1, 3, 1)), array(np.float32(2))
     sparse = -x, two * x, x * 3, x / two, x * d, d * x, x * column, sparse_mask(d, x)
@@ -47,13 +46,13 @@ def test_dense_and_scalar_operands(array, k):
     assert_close(x.map(lambda g, d, c: g / d + c, d, 1.0), np.where(mask, a / d + 1, 0))
 
 
-def test_padding_stays_zero_whatever_is_done_to_values():
+def test_padding_stays_zero_whatever_is_done_to_values(backend):
     x = SparseRows([1, 1, -1], np.ones((3, 2)), (4, 2))
     for y in (x * jnp.inf, x / 0.0, x.map(jnp.cos), x * jnp.full((4, 2), jnp.nan)):
         assert not np.asarray(y.values)[np.asarray(y.indices) == 4].any()
 
 
-def test_a_dense_sum_keeps_the_dense_dtype_and_rounds_once():
+def test_a_dense_sum_keeps_the_dense_dtype_and_rounds_once(backend):
     x = SparseRows([0] * 8, np.full(8, 2.0**-10), (2,))
     result = jnp.ones(2, jnp.bfloat16) + x
     assert (result.dtype, result.tolist()) == (jnp.bfloat16, [1 + 2**-7, 1])
@@ -87,7 +86,7 @@ def test_an_unsupported_operation_raises_and_names_the_fix(operation, message):
 
 
 @pytest.mark.parametrize("k", [1, 2, 3])
-def test_bcoo_converts_both_ways(k):
+def test_bcoo_converts_both_ways(backend, k):
     x, a, _ = random_sparse(0, k)
     assert_close(jax.jit(BCOO.todense)(x.to_bcoo()), a)
     assert_close(SparseRows.from_bcoo(x.to_bcoo()), a)
@@ -96,6 +95,6 @@ def test_bcoo_converts_both_ways(k):
     assert_close(SparseRows.from_bcoo(batched), a)
 
 
-def test_from_bcoo_keeps_the_meaning_of_odd_indices():
+def test_from_bcoo_keeps_the_meaning_of_odd_indices(backend):
     matrix = BCOO((jnp.arange(1.0, 5), jnp.array([[-1, 0], [1, 1], [1, 1], [3, 0]])), shape=(3, 2))
     assert_close(SparseRows.from_bcoo(matrix), matrix.todense())

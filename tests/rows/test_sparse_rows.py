@@ -7,19 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 
 from jaxsparse import SparseRows, is_sparse
-from tests.helpers import assert_close, problems, random_entries, scatter
-
-pytestmark = pytest.mark.usefixtures("backend")
+from tests.helpers import EXAMPLES, assert_close, problems, random_entries, scatter
 
 
+@settings(max_examples=EXAMPLES // 2)
 @given(problems())
 @example(((300, 513), 1, 40, 0))
 @example(((7, 3, 5), 3, 40, 0))
 @example(((0, 4), 1, 0, 0))
-def test_construction_sums_duplicates_and_drops_padding(problem):
+def test_construction_sums_duplicates_and_drops_padding(backend, problem):
     shape, k, nnz, seed = problem
     indices, values = random_entries(np.random.default_rng(seed), shape, nnz, k)
     expected, touched = scatter(indices, values, shape)
@@ -50,7 +49,7 @@ def test_construction_sums_duplicates_and_drops_padding(problem):
     [("int64", 2**32 + 5), ("int64", 5 - 2**32), ("uint64", 2**63 + 5), ("uint32", 2**32 - 5),
      ("int32", -(2**31)), ("int32", 300), ("int8", -3)],
 )  # fmt: skip
-def test_a_device_id_outside_the_table_is_padding(dtype, bad_id, k):
+def test_a_device_id_outside_the_table_is_padding(backend, dtype, bad_id, k):
     with jax.enable_x64():
         indices = jnp.array(np.array([[bad_id, 0], [1, 0]], dtype)[:, :k])
         x = SparseRows(indices, jnp.ones((2, 1)[: 3 - k]), (300, 1))
@@ -69,7 +68,7 @@ def test_indices_and_values_rebuild_the_same_array():
     assert_close(SparseRows(np.asarray(x.indices), x.values, x.shape), x)
 
 
-def test_the_last_row_of_the_longest_table_is_kept():
+def test_the_last_row_of_the_longest_table_is_kept(backend):
     x = SparseRows(jnp.array([2**31 - 2, -1, 2**31 - 2, 0]), jnp.ones(4), (2**31 - 1,))
     x = jax.jit(lambda x: x)(x)
     assert dict(zip(x.indices.tolist(), x.values.tolist(), strict=True)) == {
@@ -80,7 +79,7 @@ def test_the_last_row_of_the_longest_table_is_kept():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_is_summed_in_float32(dtype):
+def test_half_precision_is_summed_in_float32(backend, dtype):
     x = SparseRows(np.zeros(3001, int), jnp.ones((3001, 2), dtype), (10, 2))
     assert (x.dtype, x.to_dense()[0, 0]) == ("float32", 3001)
 
@@ -105,7 +104,7 @@ def test_bad_input_names_the_fix(indices, values, shape, error, message):
         SparseRows(indices, np.ones(values), shape)
 
 
-def test_sparse_rows_pass_through_vmap_scan_and_derivatives():
+def test_sparse_rows_pass_through_vmap_scan_and_derivatives(backend):
     ids, values = jnp.array([[0, 0, 2], [1, -1, 1]]), jnp.arange(12.0).reshape(2, 3, 2)
     expected = np.stack([scatter(i, v, (4, 2))[0] for i, v in zip(ids, values, strict=True)])
     stack = jax.vmap(lambda i, v: SparseRows(i, v, (4, 2)))(ids, values)

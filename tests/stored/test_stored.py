@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxsparse
+from tests.conftest import use_backend
 from tests.helpers import ROOT, assert_close, assert_same_bits
 from tests.stored import runs
 
@@ -69,10 +70,17 @@ def fresh(name):
 
 
 @stored(*runs.TRANSFORMATIONS)
-def test_a_pickled_state_trains_on(release, name, backend):
+def test_a_pickled_state_trains_on(release, name):
     saved = unpickle(release, name)
     assert jax.tree.structure(saved) == jax.tree.structure(fresh(name))
     assert_close(runs.finish(name, *saved), expected(release, name))
+
+
+# The back ends each have code for counts per row and for exact AdamW's records of pending steps.
+@stored("per_row_adam", "exact_adamw", "frozen_exact_adamw")
+def test_a_pickled_state_trains_on_without_the_kernels(release, name, monkeypatch):
+    use_backend("xla", monkeypatch)
+    assert_close(runs.finish(name, *unpickle(release, name)), expected(release, name))
 
 
 @stored(*runs.TRANSFORMATIONS)
