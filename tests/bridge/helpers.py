@@ -1,10 +1,12 @@
+"""Defines the optimizers, tables and gradients that the bridge's tests share."""
+
 import copy
 
 import torch
 
 import jaxsparse
 import jaxsparse_torch as ours
-from tests.helpers import normal
+from tests.helpers import each_name, normal
 
 BUILDERS = {
     "SparseAdam": ours.SparseAdam,
@@ -16,6 +18,15 @@ BUILDERS = {
     "ExactAdamW": ours.ExactAdamW,
     "OptaxOptimizer": lambda params, **options: ours.OptaxOptimizer(params, lazy_adam, **options),
 }
+
+
+def on_both_back_ends(names=BUILDERS):
+    """Runs a test with each optimizer's `name`, on the kernels and on XLA.
+
+    OptaxOptimizer runs once. It compiles a program for each instance, and that program is a plain
+    JAX step, which tests/optim checks on both back ends.
+    """
+    return each_name(names, on_xla=[name for name in names if name != "OptaxOptimizer"])
 
 
 def lazy_adam(lr):
@@ -82,6 +93,6 @@ def look_up_and_step(layer, optimizer, *ids):
 
 
 def snapshot(optimizer):
-    """A copy of the parameters and the state."""
+    """Returns a copy of the parameters and the state."""
     params = [param.detach() for group in optimizer.param_groups for param in group["params"]]
     return copy.deepcopy((params, optimizer.state_dict()["state"]))

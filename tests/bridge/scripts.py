@@ -1,4 +1,4 @@
-"""Checks that need a process of their own: python -m tests.bridge.scripts NAME[,NAME] [FOLDER]."""
+"""Runs checks that need a new process: python -m tests.bridge.scripts NAME[,NAME] [FOLDER]."""
 
 import datetime
 import gc
@@ -21,22 +21,22 @@ def memory():
     def peak():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
-    keep = []
+    torch.set_num_threads(1)  # Idle threads would spin against XLA's.
+    keep = []  # The peak shows a new allocation only while all earlier ones are held.
     for name in ("SparseAdam", "OptaxOptimizer"):
         param = table(1_000_000, 64, fill=0)
         start = peak()
         keep.append(BUILDERS[name]([param], lr=0.1))
-        for nnz in (1000, 500):
-            train(keep[-1], param, range(100), nnz=nnz)
+        train(keep[-1], param, range(20), nnz=2048)
         warm = peak()
         assert warm - start < 2.8 * param.nbytes, f"{name} copies a table"  # Two are its state.
-        for i in range(500):
-            train(keep[-1], param, [i], nnz=501 + i)
+        for i in range(150):  # The gradients add up to almost 0.3 of the table.
+            train(keep[-1], param, [i], nnz=2047 - i)
         assert peak() - warm < 0.1 * param.nbytes, f"{name} leaks"
 
 
 def _step_in_child(optimizer, layer):
-    """Only what needs JAX itself is refused, and then nothing has changed."""
+    """Checks that a forked child is refused only what needs JAX itself."""
     optimizer.zero_grad()
     layer(torch.arange(256) % 16).sum().backward()
     if jaxsparse.cpu_backend() == "native":
@@ -93,7 +93,7 @@ def forking_before_the_first_step():
 
 
 class _TwoTables(nn.Module):
-    """Their gradients share their values."""
+    """Holds two tables whose gradients share one tensor of values."""
 
     def __init__(self):
         super().__init__()
@@ -117,11 +117,11 @@ def _train_replica(rank, folder):
 
     timeout = datetime.timedelta(seconds=120)
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
-    own = run(nn.parallel.DistributedDataParallel, rank)
-    replicas = [torch.empty_like(own) for _ in range(2)]
-    torch.distributed.all_gather(replicas, own)
+    weights = run(nn.parallel.DistributedDataParallel, rank)
+    replicas = [torch.empty_like(weights) for _ in range(2)]
+    torch.distributed.all_gather(replicas, weights)
     assert torch.equal(*replicas)
-    torch.testing.assert_close(own, run(lambda model: model, slice(None)))
+    torch.testing.assert_close(weights, run(lambda model: model, slice(None)))
 
     model = nn.parallel.DistributedDataParallel(_TwoTables())
     optimizer = ours.SGD(model.parameters(), lr=1)

@@ -1,4 +1,4 @@
-"""What happens to a sparse gradient between backward() and the step."""
+"""Checks what happens to a sparse gradient between backward() and the step."""
 
 import gc
 import io
@@ -17,7 +17,7 @@ IDS, SCALES = [1, 3], [1.0, 2.0]
 
 
 def refill_and_step(layer, optimizer):
-    """The rows that train when row 2 is read and the ids are then changed to 3."""
+    """Returns the rows that train when row 2 is read and the ids are then changed to 3."""
     ids, before = torch.tensor([2]), layer.weight.detach().clone()
     optimizer.zero_grad()
     (layer(ids) * 2).sum().backward()

@@ -1,4 +1,4 @@
-"""Inputs that fail with torch's own optimizers."""
+"""Checks inputs that fail with torch's own optimizers."""
 
 import copy
 import io
@@ -17,6 +17,7 @@ from tests.bridge.helpers import (
     assert_close,
     assert_equal,
     coo,
+    on_both_back_ends,
     random_gradient,
     step,
     table,
@@ -24,13 +25,13 @@ from tests.bridge.helpers import (
 )
 
 pytestmark = [
-    pytest.mark.usefixtures("backend", "device"),
+    pytest.mark.usefixtures("device"),
     pytest.mark.filterwarnings("ignore:.*(prototype stage|beta state)"),
 ]
 each_optimizer = pytest.mark.parametrize("name", BUILDERS)
 
 
-def test_adam_trains_a_tied_table_and_a_linear_layer_on_one_state():
+def test_adam_trains_a_tied_table_and_a_linear_layer_on_one_state(backend):
     def run(build, sparse):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(10, 4, sparse=sparse), nn.Linear(4, 4))
@@ -52,13 +53,12 @@ def test_sparse_adam_refuses_a_dense_gradient_and_names_adam():
         step(ours.SparseAdam([param]), param, torch.ones(10, 4))
 
 
-@pytest.mark.parametrize(
-    ("name", "oracle"),
-    [("SparseAdam", "Adam"), ("Adam", "Adam"), ("AdamW", "AdamW"), ("Adagrad", "Adagrad"),
-     ("ExactAdamW", "AdamW"), ("OptaxOptimizer", "Adam")],
-)  # fmt: skip
+ORACLES = {"SparseAdam": "Adam", "ExactAdamW": "AdamW", "OptaxOptimizer": "Adam"}
+
+
+@on_both_back_ends(["Adam", "AdamW", "Adagrad", *ORACLES])
 @pytest.mark.parametrize("layout", ["coo", "csr", "unsorted", "repeated"])
-def test_a_sparse_parameter_trains_its_stored_values(name, oracle, layout):
+def test_a_sparse_parameter_trains_its_stored_values(backend, name, layout):
     indices, values = torch.tensor([[2, 0, 1, 2], [1, 3, 0, 1]]), torch.tensor([1.0, -2, 3, 4])
     count = 4 if layout == "repeated" else 3
     matrix = torch.sparse_coo_tensor(
@@ -69,7 +69,8 @@ def test_a_sparse_parameter_trains_its_stored_values(name, oracle, layout):
     param = nn.Parameter(
         {"coo": matrix.coalesce(), "csr": matrix.to_sparse_csr()}.get(layout, matrix)
     )
-    optimizers = BUILDERS[name]([param], lr=0.1), getattr(torch.optim, oracle)([dense], lr=0.1)
+    oracle = getattr(torch.optim, ORACLES.get(name, name))
+    optimizers = BUILDERS[name]([param], lr=0.1), oracle([dense], lr=0.1)
     for _ in range(3):
         for optimizer, product in zip(
             optimizers, (torch.sparse.mm(param, x), dense * mask @ x), strict=True
@@ -96,7 +97,7 @@ def test_a_huge_csr_parameter_has_state_for_its_entries_alone():
     assert optimizer.state[param]["exp_avg"].shape == (100,)
 
 
-def test_a_sparse_parameter_reads_any_gradient_at_its_own_pattern():
+def test_a_sparse_parameter_reads_any_gradient_at_its_own_pattern(backend):
     param = nn.Parameter(torch.eye(3).to_sparse())
     optimizer = ours.SGD([param], lr=1.0)
     torch.mm(param, torch.eye(3)).sum().backward()
@@ -106,10 +107,8 @@ def test_a_sparse_parameter_reads_any_gradient_at_its_own_pattern():
     assert_close(param.detach().to_dense(), torch.diag(torch.tensor([-2.0, 0, 0])))
 
 
-@pytest.mark.parametrize(
-    "name", ["SparseAdam", "Adam", "AdamW", "Adagrad", "SGD", "OptaxOptimizer"]
-)
-def test_a_masked_gradient_changes_only_unmasked_entries(name):
+@on_both_back_ends(["SparseAdam", "Adam", "AdamW", "Adagrad", "SGD", "OptaxOptimizer"])
+def test_a_masked_gradient_changes_only_unmasked_entries(backend, name):
     param, twin = table(), table()
     optimizer, oracle = BUILDERS[name]([param], lr=0.1), BUILDERS[name]([twin], lr=0.1)
     for mask in (param > 0, param > 1):
@@ -125,7 +124,7 @@ def test_a_masked_gradient_changes_only_unmasked_entries(name):
 @pytest.mark.parametrize(
     ("name", "expected"), [("SGD", 0.95), ("Adagrad", 0.9), ("Adam", 0.9), ("AdamW", 0.95)]
 )
-def test_weight_decay_acts_on_touched_rows(name, expected):
+def test_weight_decay_acts_on_touched_rows(backend, name, expected):
     param = table(fill=1)
     step(getattr(ours, name)([param], lr=0.1, weight_decay=0.5), param, coo([3], 0, param))
     assert_close(param.detach()[:, 0], [1, 1, 1, expected, 1, 1, 1, 1, 1, 1])
@@ -138,7 +137,7 @@ def test_sparse_adam_warns_that_it_does_not_decay():
     assert_close(step(optimizer, param, coo([3], 0, param)), 1)
 
 
-def test_clipping_sums_repeated_ids_first():
+def test_clipping_sums_repeated_ids_first(backend):
     param = table()
     param.grad = coo([3] * 100, 1, param)
     assert ours.clip_grad_norm_([param], 1e9) == 200
@@ -149,7 +148,7 @@ def test_clipping_sums_repeated_ids_first():
 def test_momentum_is_no_larger_than_the_table():
     param = table(100, 4)
     optimizer = ours.SGD([param], momentum=0.9)
-    train(optimizer, param, range(300))
+    train(optimizer, param, range(30))  # These list 360 rows in all.
     buffer = optimizer.state[param]["momentum_buffer"]
     assert (buffer.layout, buffer.shape) == (torch.strided, param.shape)
 
@@ -158,7 +157,7 @@ def test_momentum_is_no_larger_than_the_table():
     ("name", "small"),
     [("SparseAdam", 1e-3), ("Adagrad", 1e-4), ("Adam", 1e-4), ("OptaxOptimizer", 1e-3)],
 )
-def test_float16_stays_finite(name, small):
+def test_float16_stays_finite(backend, name, small):
     param = table(fill=0, dtype=torch.float16)
     grad = coo([1, 2], [[small], [0]], param)
     moved = step(
@@ -168,7 +167,7 @@ def test_float16_stays_finite(name, small):
 
 
 @pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32])
-def test_bfloat16_is_summed_in_float32(grad_dtype):
+def test_bfloat16_is_summed_in_float32(backend, grad_dtype):
     param = table(fill=0, dtype=torch.bfloat16)
     param.grad_dtype = grad_dtype
     assert (
@@ -193,7 +192,7 @@ def test_state_of_a_bfloat16_table_keeps_its_dtype_and_bits(name):
     ("name", "dense"),
     [("SparseAdam", False), ("Adam", True), ("OptaxOptimizer", False), ("OptaxOptimizer", True)],
 )
-def test_stochastic_rounding_lets_small_steps_add_up(name, dense):
+def test_stochastic_rounding_lets_small_steps_add_up(backend, name, dense):
     for stochastic, expected in ((False, -1.0), (True, -1.1)):
         param = table(10, 256, fill=-1, dtype=torch.bfloat16)
         optimizer, grad = (
@@ -205,7 +204,7 @@ def test_stochastic_rounding_lets_small_steps_add_up(name, dense):
         assert (moved[4] == -1).all()
 
 
-def test_a_huge_gradient_leaves_the_weight_finite():
+def test_a_huge_gradient_leaves_the_weight_finite(backend):
     param = table(fill=0)
     assert (
         step(ours.SparseAdam([param], lr=0.1), param, coo([1], 1e20, param), coo([1], 1, param))
@@ -214,15 +213,15 @@ def test_a_huge_gradient_leaves_the_weight_finite():
     )
 
 
-@each_optimizer
-def test_a_rate_of_zero_is_accepted(name):
+@on_both_back_ends()
+def test_a_rate_of_zero_is_accepted(backend, name):
     param = table()
     assert_equal(train(BUILDERS[name]([param], lr=0.0), param, range(2)), table().detach())
 
 
-@each_optimizer
+@on_both_back_ends()
 @pytest.mark.parametrize("wild", [10, -1, 2**32 + 5])
-def test_an_id_outside_the_table_raises_and_nothing_changes(name, wild):
+def test_an_id_outside_the_table_raises_and_nothing_changes(backend, name, wild):
     params = [table(), table(3), table(), table()]
     params[2].data = params[2].data.T.contiguous().T if name != "OptaxOptimizer" else params[2].data
     optimizer = BUILDERS[name]([{"params": params[:2]}, {"params": params[2:]}], lr=0.1)
@@ -265,10 +264,10 @@ VIEWS = {
 }
 
 
-@each_optimizer
+@on_both_back_ends()
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.filterwarnings("ignore:.*OptaxOptimizer copies it")
-def test_any_layout_is_stepped_in_its_own_memory(name, view):
+def test_any_layout_is_stepped_in_its_own_memory(backend, name, view):
     memory, twin, ids = VIEWS[view](), table(fill=0), torch.tensor([1, 1, 7])
     param = nn.Parameter(memory)
     (grad,) = torch.autograd.grad(nn.functional.embedding(ids, param, sparse=True).sum(), param)
@@ -278,7 +277,7 @@ def test_any_layout_is_stepped_in_its_own_memory(name, view):
     assert_close(memory, twin.detach(), 1e-6)
 
 
-def test_two_views_of_one_tensor_both_take_their_steps():
+def test_two_views_of_one_tensor_both_take_their_steps(backend):
     memory = torch.zeros(3000, 64)
     params = [nn.Parameter(memory[:2000]), nn.Parameter(memory[1000:])]
     optimizer = ours.SGD(params, lr=1)
@@ -288,7 +287,7 @@ def test_two_views_of_one_tensor_both_take_their_steps():
     assert memory.sum(1)[::1000].tolist() == [-64, -128, -64]
 
 
-def test_tensors_cross_both_ways():
+def test_tensors_cross_both_ways(backend):
     param = table(5, 3, 2)
     for k in (1, 2):
         grad = random_gradient(0, param, k=k)

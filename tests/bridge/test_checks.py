@@ -1,4 +1,4 @@
-"""Tensors whose memory cannot be used are refused before any pointer is taken."""
+"""Checks that tensors whose memory cannot be used are refused before any pointer is taken."""
 
 import sys
 
@@ -9,6 +9,7 @@ from torch import nn
 import jaxsparse_torch as ours
 from jaxsparse_torch._tensors.checks import FLOATS, check_tensor, is_understood
 from tests.bridge.helpers import BUILDERS, assert_close, assert_equal, coo, snapshot, step, table
+from tests.helpers import each_name
 
 pytestmark = pytest.mark.kernels
 each_optimizer = pytest.mark.parametrize("name", BUILDERS)
@@ -81,7 +82,7 @@ def test_to_jax_refuses_a_dtensor(mesh):
         ours.to_jax(sharded_ones(mesh))
 
 
-@each_optimizer
+@each_name(BUILDERS, on_xla=["SparseAdam", "Adam"])
 @pytest.mark.parametrize("part", ["weights", "half of the weights", "ids", "values", "dense"])
 def test_freed_storage_is_refused(name, part, backend):
     healthy, param = table(), table()

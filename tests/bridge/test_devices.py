@@ -1,4 +1,4 @@
-"""What the bridge does for CUDA tensors, as far as a CPU can show it."""
+"""Checks what the bridge does for CUDA tensors, as far as a CPU can show it."""
 
 import pytest
 import torch

@@ -1,7 +1,6 @@
-"""EmbeddingBag against torch's."""
+"""Compares EmbeddingBag with torch's."""
 
 import copy
-import os
 import pickle
 
 import pytest
@@ -12,6 +11,7 @@ from torch import nn
 
 import jaxsparse_torch as ours
 from tests.bridge.helpers import assert_close, assert_equal, table
+from tests.helpers import EXAMPLES
 
 IDS = torch.tensor([[1, 1, 4], [0, 2, 9]])
 
@@ -39,7 +39,7 @@ def passes(layer, ids, offsets=None, weights=None):
 
 @pytest.mark.kernels
 @pytest.mark.usefixtures("native")
-@settings(max_examples=15 * int(os.environ.get("JAXSPARSE_EXAMPLES", 10)))
+@settings(max_examples=15 * EXAMPLES)
 @given(
     width=st.integers(1, 140),
     shape=st.sampled_from([(5, 3), (1, 1), (300, 40)]),

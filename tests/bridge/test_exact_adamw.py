@@ -1,3 +1,5 @@
+"""Compares ExactAdamW with torch's dense AdamW, also through saving, copying and editing."""
+
 import copy
 import io
 import pickle
@@ -8,6 +10,8 @@ import torch
 from torch import nn
 
 import jaxsparse_torch as ours
+from jaxsparse._optim.exact_adamw import skipped_steps
+from jaxsparse_torch._exact_adamw import records
 from tests.bridge.helpers import (
     assert_close,
     assert_equal,
@@ -57,23 +61,27 @@ def distance(model, expected):
     ],
     indirect=["backend"],
 )
-def test_two_thousand_steps_under_one_cycle_match_dense_adamw(backend, dtype, bound):
-    ids, models = zipf_batches(2000, 8, 1000), []
-    assert longest_gap(ids) > 1000
+def test_a_long_run_under_one_cycle_matches_dense_adamw(backend, dtype, bound):
+    ids, models = zipf_batches(400, 8, 300), []
+    assert longest_gap(ids) > 200  # With this b2, v fades as in 1,000 steps with the default.
     for exact in (True, False):
-        model, optimizer = start(exact, dtype, rows=1000)
+        model, optimizer = start(exact, dtype, betas=(0.9, 0.995))
         if exact:
             optimizer.attach(model)
-        run(model, optimizer, ids, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 2000))
+        run(model, optimizer, ids, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 400))
         models.append(model)
     assert distance(*models) < bound
 
 
-def test_a_gap_longer_than_the_history(backend):
+def test_a_gap_longer_than_the_history(backend, monkeypatch):
+    period = 32  # So short a history wraps several times before the momentum has faded.
+    for module in (skipped_steps, records):
+        monkeypatch.setattr(module, "PERIOD", period)
     param, twin = table(dtype=torch.float64), table(dtype=torch.float64)
     pairs = (ours.ExactAdamW([param], 1e-3), param), (torch.optim.AdamW([twin], 1e-3), twin)
-    grads = [coo([1, 7], 1, param), *[coo([], 0, param)] * 4200, coo([7], 1, param)]
+    grads = [coo([1, 7], 1, param), *[coo([], 0, param)] * (4 * period + 5), coo([7], 1, param)]
     step(*pairs[0], *grads)
+    assert len(pairs[0][0].state[param]["history"]) == period
     pairs[0][0].catch_up()
     assert_close(param.detach(), step(*pairs[1], *(g.to_dense() for g in grads)), 1e-7)
 
@@ -222,7 +230,7 @@ def test_going_back_to_a_checkpoint_restores_it(order, attached, rows):
     assert_equal(layer.state_dict(), weights)
 
 
-def test_reloading_the_present_state_pays_nothing_twice():
+def test_reloading_the_present_state_applies_no_step_twice():
     layer, optimizer, handle = small(True)
     handle.remove()
     look_up_and_step(layer, optimizer, 1, 1)

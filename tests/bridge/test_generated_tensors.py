@@ -1,10 +1,9 @@
-"""Tensors of generated dtypes, layouts, strides, offsets and classes match torch, or are refused.
+"""Checks that tensors of any dtype, layout, strides, offset and class match torch or are refused.
 
-Each is a function of its number alone.
+Each case is generated from its number alone, so a failure can be repeated.
 """
 
 import math
-import os
 import random
 
 import pytest
@@ -14,9 +13,10 @@ from torch.utils._pytree import tree_map_only
 
 import jaxsparse
 import jaxsparse_torch as ours
+from tests.helpers import EXAMPLES
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::UserWarning")]
-EXAMPLES = 30 * int(os.environ.get("JAXSPARSE_EXAMPLES", 10))
+ATTEMPTS = 30 * EXAMPLES
 REFUSALS = TypeError, ValueError, RuntimeError
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 ODD_DTYPES = torch.complex64, torch.float8_e5m2, torch.float8_e4m3fn, torch.int8, torch.int32
@@ -29,7 +29,7 @@ class Tagged(torch.Tensor):
 
 
 class Wrapper(torch.Tensor):
-    """A subclass without, like DTensor."""
+    """A subclass with no memory of its own, like DTensor."""
 
     @staticmethod
     def __new__(cls, inner):
@@ -44,7 +44,7 @@ class Wrapper(torch.Tensor):
 
 
 class Placed:
-    """`values` in memory of a generated form, between margins that nothing may write to."""
+    """Holds `values` in memory of a generated form, between margins that nothing may write to."""
 
     def __init__(self, rng, values, subclass=None, faults=FAULTS):
         self.fault = rng.choice(faults) if rng.random() < 0.12 else None
@@ -81,28 +81,28 @@ class Placed:
             self.tensor = self.tensor.as_subclass(Tagged)
 
     def release(self):
-        """Called last, since torch itself cannot build on freed memory."""
+        """Frees the memory if that is the fault. Call it last, since torch cannot build on it."""
         if self.fault in ("freed", "short"):
             kept = 0 if self.fault == "freed" else MARGIN * self.memory.itemsize
             self.memory.untyped_storage().resize_(kept)
 
     def read(self):
-        """The present values, or None if they are gone."""
+        """Returns the present values, or None if they are gone."""
         if self.fault in ("freed", "short"):
             return None
-        seven = wide(torch.tensor(7.0).to(self.memory.dtype))
-        assert (wide(self.memory)[self.outside] == seven).all(), "a write missed the tensor"
+        seven = widened(torch.tensor(7.0).to(self.memory.dtype))
+        assert (widened(self.memory)[self.outside] == seven).all(), "a write missed the tensor"
         tensor = self.tensor.wrapped if self.fault == "wrapper" else self.tensor
-        return wide(tensor.detach().as_subclass(torch.Tensor))
+        return widened(tensor.detach().as_subclass(torch.Tensor))
 
 
-def wide(tensor):
+def widened(tensor):
     dtype = torch.complex128 if tensor.is_complex() else torch.float64
     return torch.zeros(tensor.shape, dtype=dtype) + tensor.to(dtype)
 
 
 def numbers(rng, shape, dtype):
-    """Positive, so that no sum is near zero, and exact in half precision."""
+    """Returns values that are exact in half precision, and positive so that no sum is near zero."""
     quarters = [rng.randint(4, 12) / 4 for _ in range(math.prod(shape))]
     return torch.tensor(quarters).reshape(shape).to(dtype)
 
@@ -112,19 +112,19 @@ def draw_dtype(rng):
 
 
 def draw_subclass(rng):
-    """One for each example: torch's own operators fail on some mixtures of the two."""
+    """Returns one subclass or None for a whole case, since torch fails on some mixtures of them."""
     return rng.choice([None] * 8 + [Tagged, Wrapper])
 
 
 def draw_gradient(rng, shape, dtype, subclass):
-    """The gradient, its dense equivalent, and the pieces of memory that it is made of."""
+    """Returns a gradient, its dense equivalent, and the pieces of memory that it is made of."""
     layout = rng.choice(["coo"] * 6 + ["dense"] * 2 + ["csr"])
     if layout == "csr" and len(shape) == 2 and dtype in TOLERANCES:
         dense = numbers(rng, shape, dtype)
-        return dense.to_sparse_csr(), wide(dense), []
+        return dense.to_sparse_csr(), widened(dense), []
     if layout == "dense":
         dense = Placed(rng, numbers(rng, shape, dtype), subclass)
-        return dense.tensor, wide(dense.values), [dense]
+        return dense.tensor, widened(dense.values), [dense]
     k, nnz = rng.randint(1, len(shape)), rng.choice([0, 1, 3, 20])
     drawn = [[rng.randrange(size) for _ in range(nnz)] for size in shape[:k]]
     ids = Placed(rng, torch.tensor(drawn, dtype=torch.int64), faults=("freed", "short"))
@@ -134,8 +134,8 @@ def draw_gradient(rng, shape, dtype, subclass):
     grad = torch.sparse_coo_tensor(
         ids.tensor, values.tensor, shape, is_coalesced=rng.random() < 0.2, check_invariants=False
     )
-    dense = wide(torch.zeros(shape, dtype=dtype))
-    return grad, dense.index_put_(tuple(ids.values), wide(values.values), True), [ids, values]
+    dense = widened(torch.zeros(shape, dtype=dtype))
+    return grad, dense.index_put_(tuple(ids.values), widened(values.values), True), [ids, values]
 
 
 def optax_sgd(params, lr):
@@ -152,13 +152,13 @@ OPTIMIZERS = [
 
 
 def try_a_step(rng):
-    """Whether the step was taken."""
+    """Checks one generated step, and returns whether it was taken rather than refused."""
     shape, dtype = rng.choice([(7,), (6, 17), (6, 17), (1, 1), (3, 2, 5)]), draw_dtype(rng)
     build, oracle = rng.choice(OPTIMIZERS)
     subclass = draw_subclass(rng)
     weights = Placed(rng, numbers(rng, shape, dtype), subclass)
     grad, dense_grad, pieces = draw_gradient(rng, shape, dtype, subclass)
-    param, expected = weights.tensor, nn.Parameter(wide(weights.values))
+    param, expected = weights.tensor, nn.Parameter(widened(weights.values))
     expected.grad, reference = dense_grad, oracle([expected], lr=0.5)
     pieces.append(weights)
     try:
@@ -168,7 +168,7 @@ def try_a_step(rng):
             state_dtype = optimizer.state[param]["sum"].dtype
             pieces.append(state := Placed(rng, numbers(rng, shape, state_dtype), subclass))
             optimizer.state[param]["sum"] = state.tensor
-            reference.state[expected]["sum"] = wide(state.values)
+            reference.state[expected]["sum"] = widened(state.values)
         for piece in pieces:
             piece.release()
         optimizer.step()
@@ -176,7 +176,7 @@ def try_a_step(rng):
         usable = dtype in TOLERANCES and grad.layout != torch.sparse_csr
         assert not usable or any(piece.fault for piece in pieces), "plain tensors were refused"
         for piece in pieces:
-            assert piece.read() is None or torch.equal(piece.read(), wide(piece.values))
+            assert piece.read() is None or torch.equal(piece.read(), widened(piece.values))
         return False
     reference.step()
     tolerance = TOLERANCES.get(dtype, 1e-4)
@@ -195,17 +195,17 @@ def try_crossing(rng):
     except REFUSALS:
         assert source.fault or dtype == torch.float64, "a plain tensor was refused"
         return False
-    assert torch.equal(wide(crossed), wide(source.values))
+    assert torch.equal(widened(crossed), widened(source.values))
     return True
 
 
 @pytest.mark.parametrize("attempt", [try_a_step, try_crossing])
 def test_each_matches_torch_or_is_refused(attempt):
     accepted = 0
-    for number in range(EXAMPLES):
+    for number in range(ATTEMPTS):
         try:
             accepted += attempt(random.Random(number))
         except Exception as error:
             error.add_note(f"To repeat it: {attempt.__name__}(random.Random({number}))")
             raise
-    assert EXAMPLES / 2 < accepted < EXAMPLES
+    assert ATTEMPTS / 2 < accepted < ATTEMPTS

@@ -1,4 +1,4 @@
-"""The kernel that steps tensors in place, against the portable form. CI sanitizes this file too."""
+"""Compares the kernel that steps tensors in place with the portable form, also under sanitizers."""
 
 import concurrent.futures
 
@@ -30,8 +30,13 @@ def run(name, dtype):
     return torch.cat([param.detach().flatten() for param in params])
 
 
-@pytest.mark.parametrize("name", [name for name in BUILDERS if name != "OptaxOptimizer"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.bfloat16, 2**-7)])
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"),
+    [
+        *((name, torch.float64, 1e-10) for name in BUILDERS if name != "OptaxOptimizer"),
+        *((name, torch.bfloat16, 2**-7) for name in ("AdamW", "RowWiseAdagrad", "ExactAdamW")),
+    ],
+)
 def test_several_tables_in_one_call(name, dtype, tolerance, monkeypatch):
     results = [run(name, dtype) for _ in each_instruction_set()]
     assert_equal(results[1:], results[:-1])

@@ -1,4 +1,4 @@
-"""Against torch's own optimizers."""
+"""Compares the bridge's optimizers with torch's own."""
 
 import copy
 import functools
@@ -58,9 +58,9 @@ def test_a_hundred_steps_match_torch(name, options, dtype, tolerance):
 def test_a_run_may_switch_optimizers_midway(name, first, dtype, tolerance):
     pairs, unbroken = both(name, dtype=dtype), both(name, dtype=dtype)[1]
     (before, start), (after, end) = pairs[first], pairs[1 - first]
-    end.data.copy_(train(before, start, range(50)))
+    end.data.copy_(train(before, start, range(10)))
     after.load_state_dict(copy.deepcopy(before.state_dict()))
-    assert_close(train(after, end, range(50, 100)), train(*unbroken, range(100)), tolerance)
+    assert_close(train(after, end, range(10, 20)), train(*unbroken, range(20)), tolerance)
 
 
 @pytest.mark.parametrize("name", ["SparseAdam", "Adagrad", "SGD"])

@@ -1,3 +1,5 @@
+"""Checks what needs a new process: importing, forking, replicas and peak memory."""
+
 from tests.helpers import run_python
 
 IMPORTING = """
@@ -23,15 +25,13 @@ print("held")
 
 
 def test_forks_and_peak_memory_in_a_process_of_their_own(backend):
-    assert "held" in run_python("-m", "tests.bridge.scripts", "forking,memory")
+    # Starting a process takes seconds, so the checks share one. Only the kernels can step in a child.
+    first = "forking_before_the_first_step," if backend == "native" else ""
+    assert "held" in run_python("-m", "tests.bridge.scripts", f"{first}forking,memory")
 
 
 def test_replicas_agree_with_one_process(tmp_path):
     assert "held" in run_python("-m", "tests.bridge.scripts", "data_parallel", tmp_path)
-
-
-def test_a_child_forked_before_the_first_step_can_step(native):
-    assert "held" in run_python("-m", "tests.bridge.scripts", "forking_before_the_first_step")
 
 
 def test_importing_is_cheap_and_leaves_the_gpu_to_torch(monkeypatch):

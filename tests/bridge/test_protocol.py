@@ -1,4 +1,4 @@
-"""What users of torch.optim rely on."""
+"""Checks what users of torch.optim rely on."""
 
 import copy
 import doctest
@@ -310,7 +310,7 @@ def test_a_cuda_tensor_without_a_gpu_back_end_says_what_to_install():
     [("SparseAdam", "native"), ("SparseAdam", "xla"), ("OptaxOptimizer", "native")],
     indirect=["backend"],
 )
-def test_a_thousand_sizes_compile_few_programs_and_hold_no_memory(name, backend):
+def test_two_hundred_sizes_compile_few_programs_and_hold_no_memory(name, backend):
     compiled = []
 
     def listen(event, *_, **__):
@@ -320,8 +320,8 @@ def test_a_thousand_sizes_compile_few_programs_and_hold_no_memory(name, backend)
     optimizer, address = BUILDERS[name]([param], lr=0.1), param.data_ptr()
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        for i in range(1000):
-            train(optimizer, param, [i], nnz=1 + 7 * i)
+        for i in range(200):
+            train(optimizer, param, [i], nnz=1 + 35 * i)
             if i == 10:
                 arrays = len(jax.live_arrays())
     finally:

@@ -1,4 +1,4 @@
-"""torch's own clipping, once it is enabled, against the same on dense gradients."""
+"""Compares torch's own clipping, once it is enabled for sparse gradients, with dense clipping."""
 
 import math
 

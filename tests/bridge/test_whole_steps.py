@@ -1,4 +1,4 @@
-"""A step, or a load, happens whole or not at all."""
+"""Checks that a step, or a load, happens whole or not at all."""
 
 import concurrent.futures
 import copy
@@ -32,14 +32,14 @@ each_optimizer = pytest.mark.parametrize("name", BUILDERS)
 
 @pytest.fixture
 def ctrl_c():
-    """A test run in the background inherits a SIGINT that is ignored."""
+    """Restores Python's handler, since a test run in the background inherits an ignored SIGINT."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
 
 
 def interrupt(action, line):
-    """Presses Ctrl-C at the bridge's line of that number. False if `action` has fewer."""
+    """Presses Ctrl-C at the bridge's line of that number. Returns False if `action` has fewer."""
     lines, folder = itertools.count(), os.path.dirname(ours.__file__)
 
     def trace(frame, event, _):
