@@ -1,6 +1,7 @@
 """Defines Adagrad, with an accumulator for each entry or for each row."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -128,6 +129,9 @@ class RowWiseAdagrad(_Accumulating):
     The mean is over the last axis. In a vector, every entry is a row. A dense gradient touches
     every row.
 
+    `load_state_dict` also takes the state of TorchRec's `RowWiseAdagrad`, whose `sum` has shape
+    `[rows, 1]`. The loaded groups keep TorchRec's options, `lr_decay` included.
+
     Args:
         params: The parameters to train, or dicts that define groups of them.
         lr: The learning rate.
@@ -167,3 +171,19 @@ class RowWiseAdagrad(_Accumulating):
 
     def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> CooGrad:
         return real_rows(grad, "RowWiseAdagrad")
+
+    def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:
+        converted = [
+            {key: _from_torchrec(param, key, value) for key, value in state.items()}
+            for param, state in zip(group["params"], states, strict=True)
+        ]
+        super()._check_saved(group, saved, converted)
+
+    def _loaded(self, param: Tensor, key: str, tensor: Tensor) -> Any:
+        return super()._loaded(param, key, _from_torchrec(param, key, tensor))
+
+
+def _from_torchrec(param: Tensor, key: str, value: Any) -> Any:
+    """Returns a saved `value` as it is, unless it is a matrix's `[rows, 1]` sum, which is flattened."""
+    is_column = key == "sum" and isinstance(value, Tensor) and value.shape[1:] == (1,)
+    return value.squeeze(1) if is_column and (is_lazy(param) or param.dim() == 2) else value
