@@ -23,6 +23,8 @@ from ._optim.adam import ADAM, AMSGRAD, PER_ROW_ADAM, bias_corrections
 from ._optim.core.averages import EmaWeights
 from ._optim.core.pending import states_with_pending_steps
 from ._optim.exact_adamw import EXACT_ADAMW, skipped_steps
+from ._optim.ftrl import FTRL
+from ._optim.partial_rowwise_adam import PARTIAL_ROWWISE_ADAM
 from ._optim.rowwise_adagrad import ROWWISE_ADAGRAD
 from ._optim.sgd import MOMENTUM, NESTEROV_MOMENTUM
 from ._rows import SparseRows
@@ -34,10 +36,12 @@ __all__ = [
     "ADAM",
     "AMSGRAD",
     "EXACT_ADAMW",
+    "FTRL",
     "IDENTITY",
     "MAX_ROWS",
     "MOMENTUM",
     "NESTEROV_MOMENTUM",
+    "PARTIAL_ROWWISE_ADAM",
     "PER_ROW_ADAM",
     "ROWWISE_ADAGRAD",
     "EmaWeights",

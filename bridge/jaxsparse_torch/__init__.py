@@ -9,22 +9,28 @@ if typing.TYPE_CHECKING:
     from ._adagrad import Adagrad, RowWiseAdagrad
     from ._adam import Adam, AdamW, SparseAdam
     from ._clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+    from ._combined import CombinedOptimizer
     from ._convert import to_jax, to_torch
     from ._embedding_bag import EmbeddingBag
     from ._exact_adamw import ExactAdamW
+    from ._ftrl import Ftrl
     from ._operators import enable_sparse_clipping
     from ._optax import OptaxOptimizer
+    from ._partial_rowwise_adam import PartialRowWiseAdam
     from ._sgd import SGD
 
 _MODULES = {
     "_adagrad": ("Adagrad", "RowWiseAdagrad"),
     "_adam": ("Adam", "AdamW", "SparseAdam"),
     "_clipping": ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm"),
+    "_combined": ("CombinedOptimizer",),
     "_convert": ("to_jax", "to_torch"),
     "_embedding_bag": ("EmbeddingBag",),
     "_exact_adamw": ("ExactAdamW",),
+    "_ftrl": ("Ftrl",),
     "_operators": ("enable_sparse_clipping",),
     "_optax": ("OptaxOptimizer",),
+    "_partial_rowwise_adam": ("PartialRowWiseAdam",),
     "_sgd": ("SGD",),
 }
 
@@ -33,9 +39,12 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "CombinedOptimizer",
     "EmbeddingBag",
     "ExactAdamW",
+    "Ftrl",
     "OptaxOptimizer",
+    "PartialRowWiseAdam",
     "RowWiseAdagrad",
     "SparseAdam",
     "clip_grad_norm_",

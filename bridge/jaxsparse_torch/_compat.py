@@ -51,6 +51,13 @@ GLOBAL_STEP_POST_HOOKS: Hooks = _global_optimizer_post_hooks
 step_pre_hooks: Callable[[Optimizer], Hooks] = attrgetter("_optimizer_step_pre_hooks")
 step_post_hooks: Callable[[Optimizer], Hooks] = attrgetter("_optimizer_step_post_hooks")
 state_dict_pre_hooks: Callable[[Optimizer], Hooks] = attrgetter("_optimizer_state_dict_pre_hooks")
+state_dict_post_hooks: Callable[[Optimizer], Hooks] = attrgetter("_optimizer_state_dict_post_hooks")
+load_state_dict_pre_hooks: Callable[[Optimizer], Hooks] = attrgetter(
+    "_optimizer_load_state_dict_pre_hooks"
+)
+load_state_dict_post_hooks: Callable[[Optimizer], Hooks] = attrgetter(
+    "_optimizer_load_state_dict_post_hooks"
+)
 post_accumulate_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 
 

@@ -27,7 +27,7 @@ def _ftrl(
     )
 
 
-_RULE = Rule(
+FTRL = Rule(
     _ftrl,
     slots=(Slot("linear"), Slot("sum_of_squares")),
     hyper={"rate": 1, "l1": 1, "l2": 1, "beta": 1},
@@ -86,4 +86,4 @@ def ftrl(
         return {"rate": rate, "l1": l1, "l2": l2, "beta": beta}
 
     init = {"sum_of_squares": initial_accumulator_value}
-    return alone(precondition(_RULE, FtrlState, hyper, init=init), must_be_last="ftrl")
+    return alone(precondition(FTRL, FtrlState, hyper, init=init), must_be_last="ftrl")

@@ -29,7 +29,7 @@ def _partial_rowwise_adam(
     return mu / c1 / (jnp.sqrt(nu / c2) + eps), mu, nu
 
 
-_RULE = Rule(
+PARTIAL_ROWWISE_ADAM = Rule(
     _partial_rowwise_adam,
     slots=(Slot("mu"), Slot("nu", per="row")),
     hyper={"b1": 2, "b2": 2, "eps": 1, "corrections": 2},
@@ -85,5 +85,5 @@ def partial_rowwise_adam(
         corrections = first.correction(this_step), second.correction(this_step)
         return {"b1": first, "b2": second, "eps": eps, "corrections": corrections}
 
-    preconditioner = precondition(_RULE, PartialRowwiseAdamState, hyper)
+    preconditioner = precondition(PARTIAL_ROWWISE_ADAM, PartialRowwiseAdamState, hyper)
     return with_decay_and_rate(preconditioner, weight_decay, None, learning_rate)

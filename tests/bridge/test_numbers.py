@@ -148,6 +148,66 @@ def test_row_wise_adagrad_matches_the_reference(shape, k):
     assert optimizer.state[param]["sum"].shape == (shape[:-1] or shape)
 
 
+def test_row_wise_adagrad_resumes_from_the_state_of_torchrec():
+    param, sums = table(), torch.arange(10.0).view(-1, 1)
+    group = {"lr": 0.3, "lr_decay": 0.5, "eps": 1e-10, "weight_decay": 0.0, "maximize": False}
+    saved = {
+        "state": {0: {"step": torch.tensor(4.0), "sum": sums.clone()}},
+        "param_groups": [group | {"initial_accumulator_value": 0.0, "params": [0]}],
+    }
+    optimizer = ours.RowWiseAdagrad([param])
+    optimizer.load_state_dict(saved)
+    assert saved["state"][0]["sum"].shape == (10, 1)
+    assert_equal(optimizer.state[param]["sum"], sums[:, 0])
+    expected = param.detach().clone()
+    expected[5] -= 0.3 / (1 + 4 * 0.5) * 2 / (5 + 2**2) ** 0.5
+    assert_close(step(optimizer, param, coo([5], 2, param)), expected)
+
+
+RULES = {
+    "PartialRowWiseAdam": (
+        {"betas": (0.7, 0.9), "eps": 1e-2, "weight_decay": 0.3},
+        reference.partial_rowwise_adam(0.1, b1=0.7, b2=0.9, eps=1e-2, weight_decay=0.3),
+    ),
+    "Ftrl": (
+        {"l1": 0.6, "l2": 0.2, "beta": 0.4, "initial_accumulator_value": 0.3},
+        reference.ftrl(0.1, l1=0.6, l2=0.2, beta=0.4, initial=0.3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize(
+    ("shape", "k", "dtype", "tolerance"),
+    [
+        ((9,), 1, torch.float32, 1e-5),
+        ((9, 5), 0, torch.float32, 1e-5),
+        ((9, 5), 1, torch.float32, 1e-5),
+        ((9, 5), 2, torch.float32, 1e-5),
+        ((9, 5), 1, torch.float64, 1e-12),
+        ((9, 5), 1, torch.bfloat16, 2**-8),
+        ((9, 5), 1, torch.float16, 2**-11),
+    ],
+)
+def test_rules_that_torch_lacks_match_the_reference(name, shape, k, dtype, tolerance):
+    """Compares each step from the stored weights, so half precision may err by one rounding."""
+    param, (options, (rule, state)) = table(*shape, dtype=dtype), RULES[name]
+    optimizer = getattr(ours, name)([param], 0.1, maximize=True, **options)
+    for count in range(1, 5):
+        grad = random_gradient(count, param, 5, k or 1)
+        w, g = (x.cpu().numpy() for x in (param.detach().double(), grad.double().to_dense()))
+        touched = (g != 0) | (k == 0)
+        if g.ndim > 1 and name == "PartialRowWiseAdam":
+            touched = touched.any(-1, keepdims=True)
+        new, new_state = rule(w, -g, state, count)
+        state = [np.where(touched, *pair) for pair in zip(new_state, state, strict=True)]
+        expected = np.where(touched, new, w)
+        actual = step(optimizer, param, grad if k else grad.to_dense()).double()
+        assert_close(actual, expected, tolerance)
+        np.testing.assert_array_equal(actual.cpu() == 0, expected == 0)
+    assert name != "Ftrl" or len(shape) == 1 or (expected == 0).any()
+
+
 @pytest.mark.parametrize("bag", [False, True])
 def test_embedding_layers_with_padding_and_weights(bag):
     def run(module):

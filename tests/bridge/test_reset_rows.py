@@ -25,6 +25,7 @@ ALL = BUILDERS | {
     "amsgrad": lambda params, lr: ours.Adam(params, lr, amsgrad=True),
     "per_row_count": lambda params, lr: ours.Adam(params, lr, per_row_count=True),
     "started Adagrad": lambda params, lr: ours.Adagrad(params, lr, initial_accumulator_value=0.5),
+    "started Ftrl": lambda params, lr: ours.Ftrl(params, lr, initial_accumulator_value=0.5),
     "lifted": lambda params, lr: ours.OptaxOptimizer(params, jaxsparse.lift(optax.yogi(lr))),
 }
 

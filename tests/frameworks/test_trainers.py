@@ -1,5 +1,6 @@
-"""Compares Lightning and the Hugging Face Trainer with a dense model under torch's Adagrad."""
+"""Compares runs of Lightning and the Hugging Face Trainer with those of a dense model."""
 
+import accelerate
 import lightning
 import pytest
 import torch
@@ -27,6 +28,52 @@ class Model(lightning.LightningModule):
     def configure_optimizers(self):
         module = jaxsparse_torch if self.table.sparse else torch.optim
         return module.Adagrad(self.parameters(), lr=0.5, initial_accumulator_value=1.0)
+
+
+class DenseRowWiseAdagrad(torch.optim.Optimizer):
+    """Steps a dense table by the formula, as an oracle that shares no code with the bridge."""
+
+    def __init__(self, table, lr):
+        super().__init__([table], {"lr": lr})
+        self.table, self.sums = table, torch.zeros(len(table), 1)
+
+    @torch.no_grad()
+    def step(self):
+        self.sums += self.table.grad.square().mean(1, keepdim=True)
+        self.table -= self.param_groups[0]["lr"] * self.table.grad / (self.sums.sqrt() + 1e-8)
+
+
+def falling(count):
+    return 1 - count / 4
+
+
+class CombinedModel(Model):
+    def configure_optimizers(self):
+        optimizer = jaxsparse_torch.CombinedOptimizer(
+            [
+                jaxsparse_torch.RowWiseAdagrad(self.table.parameters(), lr=0.5),
+                torch.optim.Adam(self.head.parameters(), lr=0.1),
+            ]
+        )
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, falling)
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+
+def four_clipped_steps_by_hand():
+    """Returns the weights of a dense model that two separate optimizers train on all of IDS."""
+    model = Model(False)
+    optimizers = [
+        DenseRowWiseAdagrad(model.table.weight, lr=0.5),
+        torch.optim.Adam(model.head.parameters(), lr=0.1),
+    ]
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(own, falling) for own in optimizers]
+    for _ in range(4):
+        model.zero_grad()
+        model(IDS)["loss"].backward()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 0.5
+        for stepper in optimizers + schedulers:
+            stepper.step()
+    return nn.utils.parameters_to_vector(model.parameters())
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +117,41 @@ def test_the_trainer_logs_the_dense_norms_and_resumes(limit, tmp_path):
     expected = train(False)
     assert_close(train(True), expected)
     assert_close(train(True, resume_from_checkpoint=str(tmp_path / "True/checkpoint-2")), expected)
+
+
+def test_lightning_clips_schedules_and_resumes_a_combined_optimizer(tmp_path):
+    def fit(epochs, **resume):
+        model = CombinedModel(True)
+        trainer = lightning.Trainer(max_epochs=epochs, gradient_clip_val=0.5, barebones=True)
+        trainer.fit(model, torch.utils.data.DataLoader(IDS, batch_size=len(IDS)), **resume)
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return nn.utils.parameters_to_vector(model.parameters())
+
+    expected = four_clipped_steps_by_hand()
+    assert_close(fit(4), expected)
+    assert not fit(2).allclose(expected)
+    assert_close(fit(4, ckpt_path=tmp_path / "2.ckpt", weights_only=True), expected)
+
+
+def test_the_trainer_clips_schedules_and_resumes_a_combined_optimizer(tmp_path):
+    def train(**resume):
+        model = CombinedModel(True)
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=4,  # The Trainer's own schedule then equals `falling`.
+            max_grad_norm=0.5,
+            per_device_train_batch_size=len(IDS),
+            save_steps=2,
+            report_to=[],
+            use_cpu=True,
+        )
+        data = [{"input_ids": ids} for ids in IDS]
+        optimizers = model.configure_optimizers()["optimizer"], None
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers)
+        trainer.train(**resume)
+        assert isinstance(trainer.optimizer, accelerate.optimizer.AcceleratedOptimizer)
+        return nn.utils.parameters_to_vector(model.parameters())
+
+    expected = four_clipped_steps_by_hand()
+    assert_close(train(), expected)
+    assert_close(train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), expected)

@@ -70,5 +70,7 @@ def test_the_bridge_keeps_its_keys():
     moments = {"step", "exp_avg", "exp_avg_sq"}
     assert keys(jaxsparse_torch.ExactAdamW) == {*moments, "owed", "history", "lagging"}
     assert keys(jaxsparse_torch.RowWiseAdagrad) == {"step", "sum"}
+    assert keys(jaxsparse_torch.PartialRowWiseAdam) == moments
+    assert keys(jaxsparse_torch.Ftrl) == {"step", "linear", "sum_of_squares"}
     saved = keys(lambda params: jaxsparse_torch.OptaxOptimizer(params, jaxsparse.adagrad(0.1)))
     assert saved == {"step", "optax[0].sum_of_squares['t']"}
