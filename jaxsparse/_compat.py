@@ -3,7 +3,7 @@
 import jax
 from jax.extend.core import JaxprEqn, Primitive
 
-from ._jaxprs import ALIASES, CONTROL_FLOW
+from ._jaxprs import ALIASES, CONTROL_FLOW, STEP_OR_FUSE
 from ._types import Tree
 
 # The name of the jitted function around every back-end operation, by which jaxprs show such a call.
@@ -51,7 +51,7 @@ def is_stored(x: jax.Array) -> bool:
         return bool(eqn.params["name"] == BACKEND_CALL)
     if name in ALIASES:
         return all(map(is_stored, getattr(eqn, "in_tracers", ())))
-    return name in CONTROL_FLOW | {"optimization_barrier", "jaxsparse_step_or_fuse"}
+    return name in CONTROL_FLOW | {"optimization_barrier", STEP_OR_FUSE}
 
 
 def is_ref(x: jax.Array) -> bool:

@@ -18,12 +18,13 @@ from ._types import Tree
 Program: TypeAlias = Jaxpr | ClosedJaxpr
 Atom: TypeAlias = Var | Literal
 
+# The package's own primitives, of `_backend/dispatch/lowering.py` and `_backend/fusing.py`.
+EITHER, STEP_OR_FUSE = "jaxsparse_either", "jaxsparse_step_or_fuse"
+
 # These run the jaxpr that they hold, and have no shardings or custom rules to preserve.
 PLAIN_CALLS = frozenset({"closed_call", "core_call", "call", "eval_jaxpr"})
 # These compute what the jaxpr that they hold computes. `body_of` returns that jaxpr.
-CALLS = PLAIN_CALLS.union(
-    {"jit", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "jaxsparse_either"}
-)
+CALLS = PLAIN_CALLS.union({"jit", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", EITHER})
 REMAT = frozenset({"remat2", "checkpoint"})
 CONTROL_FLOW = frozenset({"scan", "while", "cond"})
 

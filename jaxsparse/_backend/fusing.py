@@ -212,7 +212,7 @@ def _batch(_: object, leaves: Sequence[Array], axes: Sequence[int | None], **par
 
 
 # `jaxpr` is the program that runs. `fused` is the one-pass program, or None once the choice is made.
-_step_or_fuse = holder_of_jaxprs("jaxsparse_step_or_fuse")
+_step_or_fuse = holder_of_jaxprs(_jaxprs.STEP_OR_FUSE)
 _step_or_fuse.def_impl(_run)
 _step_or_fuse.def_abstract_eval(lambda *_, jaxpr, fused: [x.aval for x in jaxpr.outvars])
 mlir.register_lowering(_step_or_fuse, mlir.lower_fun(_run))

@@ -18,6 +18,8 @@ def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for block in blocks(page):
+        # The README's dense baselines are for the benchmark, and would take seconds at full size.
+        block = block.replace("1_000_000", "1_000") if page.name == "README.md" else block
         exec(compile(block, page.name, "exec"), names)
 
 

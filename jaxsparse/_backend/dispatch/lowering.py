@@ -14,11 +14,12 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import mlir
 
 from ..._compat import holder_of_jaxprs
+from ..._jaxprs import EITHER
 from ..._types import Tree, TreeDef
 
 Function = Callable[[Tree], Tree]
 
-_either = holder_of_jaxprs("jaxsparse_either")
+_either = holder_of_jaxprs(EITHER)
 _either.def_impl(lambda *leaves, jaxpr, **_: jaxpr_as_fun(jaxpr)(*leaves))
 _either.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
 
