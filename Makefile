@@ -46,7 +46,7 @@ test-internals: $(VENV)/.test
 	$(PYTEST) -m "not four_devices" $(INTERNALS) $(ARGS) $(OR_NO_TESTS)
 	$(FOUR_DEVICES) $(PYTEST) -m four_devices $(SHARDED) $(ARGS) $(OR_NO_TESTS)
 
-test-frameworks: $(VENV)/.frameworks
+test-frameworks: $(VENV)/.frameworks $(VENV)/.torchrec
 	$(PYTEST) tests/frameworks $(ARGS)
 
 docs: $(VENV)/.docs
@@ -119,3 +119,8 @@ $(VENV)/.docs: requirements-docs.txt | $(VENV)/bin/python
 $(VENV)/.fbgemm: | $(VENV)/.test
 	@$(PIP) --no-deps --only-binary :all: fbgemm-gpu-cpu==1.8.0 && touch $@ \
 	  || echo "FBGEMM could not be installed here, so the benchmark goes on without it."
+
+# TorchRec requires FBGEMM's CUDA build, and runs on the CPU build above.
+$(VENV)/.torchrec: | $(VENV)/.frameworks $(VENV)/.fbgemm
+	$(PIP) --no-deps torchrec==1.8.0
+	@touch $@

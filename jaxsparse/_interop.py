@@ -16,8 +16,9 @@ from ._backend import (
     round_to,
     widened,
 )
-from ._backend.kernels.dlpack import HostRuntime, has_kernel
-from ._backend.pages import prefer_huge_pages
+from ._backend.kernels.dlpack import FusedJob, HostRuntime, Lookup, Shares, has_kernel
+from ._backend.kernels.packing import pack_feature, pack_placement
+from ._backend.pages import prefer_huge_pages, share_huge_pages
 from ._optim.adagrad import ADAGRAD_EPS_OUTSIDE
 from ._optim.adam import ADAM, AMSGRAD, PER_ROW_ADAM, bias_corrections
 from ._optim.core.averages import EmaWeights
@@ -46,9 +47,12 @@ __all__ = [
     "ROWWISE_ADAGRAD",
     "EmaWeights",
     "Entries",
+    "FusedJob",
     "HostRuntime",
     "Job",
+    "Lookup",
     "Rule",
+    "Shares",
     "Slot",
     "Step",
     "bias_corrections",
@@ -56,9 +60,12 @@ __all__ = [
     "count_rows",
     "entries_of",
     "has_kernel",
+    "pack_feature",
+    "pack_placement",
     "prefer_huge_pages",
     "regroup",
     "round_to",
+    "share_huge_pages",
     "skipped_steps",
     "sparse_rows_of",
     "states_with_pending_steps",

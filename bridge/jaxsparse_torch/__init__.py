@@ -9,8 +9,10 @@ if typing.TYPE_CHECKING:
     from ._adagrad import Adagrad, RowWiseAdagrad
     from ._adam import Adam, AdamW, SparseAdam
     from ._clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+    from ._collection import EmbeddingBagCollection
     from ._combined import CombinedOptimizer
     from ._convert import to_jax, to_torch
+    from ._embedding import Embedding
     from ._embedding_bag import EmbeddingBag
     from ._exact_adamw import ExactAdamW
     from ._ftrl import Ftrl
@@ -18,13 +20,16 @@ if typing.TYPE_CHECKING:
     from ._optax import OptaxOptimizer
     from ._partial_rowwise_adam import PartialRowWiseAdam
     from ._sgd import SGD
+    from ._swapping import convert, revert
 
 _MODULES = {
     "_adagrad": ("Adagrad", "RowWiseAdagrad"),
     "_adam": ("Adam", "AdamW", "SparseAdam"),
     "_clipping": ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm"),
+    "_collection": ("EmbeddingBagCollection",),
     "_combined": ("CombinedOptimizer",),
     "_convert": ("to_jax", "to_torch"),
+    "_embedding": ("Embedding",),
     "_embedding_bag": ("EmbeddingBag",),
     "_exact_adamw": ("ExactAdamW",),
     "_ftrl": ("Ftrl",),
@@ -32,6 +37,7 @@ _MODULES = {
     "_optax": ("OptaxOptimizer",),
     "_partial_rowwise_adam": ("PartialRowWiseAdam",),
     "_sgd": ("SGD",),
+    "_swapping": ("convert", "revert"),
 }
 
 __all__ = [
@@ -40,7 +46,9 @@ __all__ = [
     "Adam",
     "AdamW",
     "CombinedOptimizer",
+    "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "ExactAdamW",
     "Ftrl",
     "OptaxOptimizer",
@@ -50,8 +58,10 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
+    "convert",
     "enable_sparse_clipping",
     "get_total_norm",
+    "revert",
     "to_jax",
     "to_torch",
 ]

@@ -12,8 +12,8 @@ from jaxsparse._interop import ADAGRAD_EPS_OUTSIDE, ROWWISE_ADAGRAD, Slot, Step
 
 from ._optimizer.base import Group, State, options
 from ._optimizer.dense import dense_counts
-from ._optimizer.named import NamedOptimizer, nonzero, real_rows
-from ._tensors.gradients import CooGrad, weights_of
+from ._optimizer.named import Gradient, NamedOptimizer, SparseGrad, nonzero, real_rows
+from ._tensors.gradients import weights_of
 
 
 class _Accumulating(NamedOptimizer):
@@ -169,7 +169,7 @@ class RowWiseAdagrad(_Accumulating):
         )
         super().__init__(params, defaults)
 
-    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> CooGrad:
+    def _as_stepped(self, group: Group, grad: Gradient) -> SparseGrad:
         return real_rows(grad, "RowWiseAdagrad")
 
     def _check_saved(self, group: Group, saved: Group, states: list[State]) -> None:

@@ -22,9 +22,8 @@ from jaxsparse._interop import (
 
 from ._optimizer.base import Group, State, options
 from ._optimizer.dense import dense_counts
-from ._optimizer.named import NamedOptimizer, nonzero, real_rows
+from ._optimizer.named import Gradient, NamedOptimizer, SparseGrad, nonzero, real_rows
 from ._optimizer.state import renamed
-from ._tensors.gradients import CooGrad
 
 MOMENTS = renamed(ADAM, "exp_avg", "exp_avg_sq")
 _COUNTED = renamed(PER_ROW_ADAM, "exp_avg", "exp_avg_sq", "row_count")
@@ -116,8 +115,8 @@ class SparseAdam(NamedOptimizer):
     def _first_count(self, group: Group, weights: Tensor) -> int:
         return 0
 
-    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> CooGrad | None:
-        if isinstance(grad, CooGrad):
+    def _as_stepped(self, group: Group, grad: Gradient) -> SparseGrad | None:
+        if isinstance(grad, SparseGrad):
             return real_rows(grad, "per_row_count") if group.get("per_row_count") else grad
         if group["lr"] == 0 and not grad.any():
             return None  # torch.distributed.checkpoint takes such a step to create the state.
@@ -214,7 +213,7 @@ class Adam(NamedOptimizer):
         if group.get("amsgrad") and group.get("per_row_count"):
             raise ValueError("amsgrad and per_row_count cannot both be True. Choose one.")
 
-    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> Tensor | CooGrad:
+    def _as_stepped(self, group: Group, grad: Gradient) -> Gradient:
         return real_rows(grad, "per_row_count") if group.get("per_row_count") else grad
 
     def _required(self, saved: Group, state: State) -> list[str]:

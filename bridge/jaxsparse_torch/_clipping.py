@@ -8,6 +8,7 @@ from torch.masked import MaskedTensor
 
 from ._compat import coo_indices, coo_values
 from ._engine import lookup
+from ._engine.pending import store_gradients
 from ._engine.portable import coalesced
 from ._tensors.gradients import CooGrad, arithmetic_dtype, gradient_of, plain, weights_of
 
@@ -159,7 +160,10 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [param for param in _listed(parameters) if param.grad is not None]
+    """Returns the parameters that have a gradient, after making any fused table's an ordinary one."""
+    params = [param for param in _listed(parameters) if param.grad is not None]
+    store_gradients(params)
+    return params
 
 
 def _summed(grad: Tensor | CooGrad, shape: torch.Size) -> Tensor | CooGrad:

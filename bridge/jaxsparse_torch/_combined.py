@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequenc
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer as TorchOptimizer
 
 from . import _compat
 from ._exact_adamw import ExactAdamW
 from ._optimizer.base import Group, Optimizer, State
+from ._optimizer.fusion import Fusion, fusable_parameters, require_tables
 from ._optimizer.interrupts import uninterrupted
 from ._optimizer.members import JoinedState, Members, describe, owners_of, shared_parameter_error
 
@@ -133,6 +134,30 @@ class CombinedOptimizer(TorchOptimizer):
         else:
             uninterrupted(self._step_members)
         return loss
+
+    def fuse(self, model: nn.Module) -> Fusion:
+        """Fuses the tables of `model` that this package's members train. See `RowWiseAdagrad.fuse`.
+
+        Args:
+            model: A module with layers of jaxsparse_torch.
+
+        Returns:
+            One handle for all the members.
+
+        Raises:
+            ValueError: If there is no such table, or a member that trains one cannot fuse.
+        """
+        tables = set(map(id, fusable_parameters(model)))
+        handle = Fusion([])
+        try:
+            for member in self.optimizers:
+                params = (param for group in member.param_groups for param in group["params"])
+                if isinstance(member, Optimizer) and not tables.isdisjoint(map(id, params)):
+                    handle.tables += member.fuse(model).tables
+        except ValueError:
+            handle.remove()
+            raise
+        return require_tables(handle)
 
     def _step_members(self) -> None:
         self._check_new_groups()

@@ -8,12 +8,15 @@ import ctypes
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_map_only
+
+TensorT = TypeVar("TensorT", bound=Tensor)
 
 # The parts of a sparse COO tensor. The public `indices()` and `values()` refuse an uncoalesced one.
 coo_indices: Callable[[Tensor], Tensor] = Tensor._indices
@@ -38,11 +41,28 @@ storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count
 # Switches autograd without a context manager. `torch.no_grad` costs a twentieth of a small step.
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 
+# Adds a tensor to each of a list of tensors, in place and in one call.
+add_to_each: Callable[..., None] = torch._foreach_add_
+
 # The node of the backward graph that autograd is running, for use inside a hook.
 current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 is_in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+# The number of active modes that intercept every operator, such as FakeTensorMode.
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+# Whether the running backward pass adds to every `.grad`. It does not under `torch.autograd.grad` or
+# `backward(inputs=...)`. torch asks the same question before a reentrant checkpoint.
+accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+# A module's own parameters and children. `nn.Module.__getattr__` costs a microsecond for each.
+parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+
+# What a tensor subclass needs if it only intercepts operators.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+map_only: Callable[..., Any] = tree_map_only
 
 # torch has public ways to register the following hooks, but none to see which are registered.
 Hooks = Mapping[Any, Callable[..., Any]]
@@ -59,6 +79,27 @@ load_state_dict_post_hooks: Callable[[Optimizer], Hooks] = attrgetter(
     "_optimizer_load_state_dict_post_hooks"
 )
 post_accumulate_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
+gradient_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+forward_pre_hooks: Callable[[nn.Module], Hooks] = attrgetter("_forward_pre_hooks")
+forward_hooks: Callable[[nn.Module], Hooks] = attrgetter("_forward_hooks")
+
+
+def as_subclass(tensor: Tensor, subclass: type[TensorT]) -> TensorT:
+    """Returns a leaf of `subclass` like `tensor`. The public `as_subclass` refuses sparse tensors."""
+    return Tensor._make_subclass(subclass, tensor)
+
+
+def is_sole_gradient(grad: Tensor) -> bool:
+    """Says whether only autograd holds the gradient that a Function's `backward` has received.
+
+    The tensor then has one user, its Python object. Its storage has two, the tensor and the storage's
+    Python object.
+    """
+    if grad.layout is not torch.strided or grad._use_count() > 1:  # type: ignore[attr-defined]
+        return False
+    storage = grad.untyped_storage()
+    # Memory that cannot be resized belongs to someone else, such as NumPy.
+    return storage_use_count(storage_handle(storage)) <= 2 and storage.resizable()
 
 
 def set_post_accumulate_hooks(param: Tensor, hooks: dict[Any, Any]) -> None:

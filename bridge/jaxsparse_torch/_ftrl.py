@@ -8,9 +8,8 @@ from torch.optim.optimizer import ParamsT
 from jaxsparse._interop import FTRL, Slot, Step
 
 from ._optimizer.base import Group, check_range, options
-from ._optimizer.named import NamedOptimizer, real_rows
+from ._optimizer.named import Gradient, NamedOptimizer, SparseGrad, real_rows
 from ._optimizer.state import renamed
-from ._tensors.gradients import CooGrad
 
 # The second key is not Adagrad's "sum", or Adagrad would accept a checkpoint of this optimizer.
 _LINEAR, _SUM_OF_SQUARES = renamed(FTRL, "linear", "sum_of_squares")
@@ -88,7 +87,7 @@ class Ftrl(NamedOptimizer):
     def _slots(self, group: Group) -> Sequence[Slot]:
         return _LINEAR, _SUM_OF_SQUARES._replace(init=group["initial_accumulator_value"])
 
-    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> CooGrad:
+    def _as_stepped(self, group: Group, grad: Gradient) -> SparseGrad:
         return real_rows(grad, "Ftrl")
 
     def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:

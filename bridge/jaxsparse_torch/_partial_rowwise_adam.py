@@ -9,9 +9,8 @@ from jaxsparse._interop import PARTIAL_ROWWISE_ADAM, Slot, Step
 
 from ._adam import adam_hyper
 from ._optimizer.base import Group, options
-from ._optimizer.named import NamedOptimizer, nonzero, real_rows
+from ._optimizer.named import Gradient, NamedOptimizer, SparseGrad, nonzero, real_rows
 from ._optimizer.state import renamed
-from ._tensors.gradients import CooGrad
 
 _MOMENTS = renamed(PARTIAL_ROWWISE_ADAM, "exp_avg", "exp_avg_sq")
 
@@ -79,7 +78,7 @@ class PartialRowWiseAdam(NamedOptimizer):
     def _slots(self, group: Group) -> Sequence[Slot]:
         return _MOMENTS
 
-    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> CooGrad:
+    def _as_stepped(self, group: Group, grad: Gradient) -> SparseGrad:
         return real_rows(grad, "PartialRowWiseAdam")
 
     def _sparse_step(self, group: Group, count: int, fresh: bool) -> Step:

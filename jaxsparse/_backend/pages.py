@@ -1,9 +1,10 @@
 """Moves large arrays onto huge pages, where reading scattered rows causes fewer TLB misses."""
 
+import collections
 import ctypes
 import functools
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -25,6 +26,28 @@ def prefer_huge_pages(address: int, size: int) -> None:
     if size >= _SMALLEST and (advise := _madvise()):
         skipped = -address % _HUGE_PAGE
         advise(address + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, _MADV_COLLAPSE)
+
+
+def share_huge_pages(spans: Sequence[tuple[int, int]]) -> None:
+    """Asks for huge pages under several arrays, of which each may be smaller than one such page.
+
+    An allocator places arrays that are made in turn side by side, so many small tables can share
+    pages. A page is requested only if the arrays fill at least half of it, which bounds the memory
+    that the request can make resident.
+
+    Args:
+        spans: The address and the size in bytes of each array.
+    """
+    advise = _madvise()
+    if advise is None or sum(size for _, size in spans) < _SMALLEST:
+        return
+    filled = collections.Counter[int]()
+    for address, size in spans:
+        for page in range(address - address % _HUGE_PAGE, address + size, _HUGE_PAGE):
+            filled[page] += min(page + _HUGE_PAGE, address + size) - max(page, address)
+    for page, size in filled.items():
+        if 2 * size >= _HUGE_PAGE:
+            advise(page, _HUGE_PAGE, _MADV_COLLAPSE)
 
 
 def on_huge_pages(x: jax.Array) -> jax.Array:

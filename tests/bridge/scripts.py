@@ -15,6 +15,7 @@ from torch import nn
 import jaxsparse
 import jaxsparse_torch as ours
 from tests.bridge.helpers import BUILDERS, embedding, table, train
+from tests.bridge.layers import collection, weights_of
 
 
 def memory():
@@ -122,6 +123,24 @@ def _train_replica(rank, folder):
     torch.distributed.all_gather(replicas, weights)
     assert torch.equal(*replicas)
     torch.testing.assert_close(weights, run(lambda model: model, slice(None)))
+
+    def run_layers(wrap, share, fuse):
+        torch.manual_seed(0)
+        model = nn.Sequential(collection(), nn.Linear(59, 1))
+        optimizer = ours.Adagrad(model.parameters(), lr=0.1, eps=0.1)
+        if fuse:
+            optimizer.fuse(model)
+        model = wrap(model)
+        for ids in torch.randint(5, (4, 4, 2, 3)):
+            optimizer.zero_grad()
+            model(ids[:, share]).square().mean().backward()
+            optimizer.step()
+        return weights_of(model)
+
+    expected = run_layers(lambda model: model, slice(None), fuse=False)
+    for fuse in False, True:
+        actual = run_layers(nn.parallel.DistributedDataParallel, slice(rank, rank + 1), fuse)
+        torch.testing.assert_close(actual, expected)
 
     model = nn.parallel.DistributedDataParallel(_TwoTables())
     optimizer = ours.SGD(model.parameters(), lr=1)

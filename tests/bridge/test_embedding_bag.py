@@ -158,3 +158,72 @@ def test_a_half_table_may_have_a_float32_gradient(native):
     layer.weight.grad_dtype = torch.float32
     layer(torch.ones(1_001, 1, dtype=torch.int64)).sum().backward()
     assert layer.weight.grad._values().tolist() == [[1_001] * 4]
+
+
+def column(*rows, **options):
+    table = torch.tensor(rows, dtype=options.pop("dtype", torch.float32))[:, None]
+    return ours.EmbeddingBag.from_pretrained(table, freeze=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "pooled", "grad"),
+    [
+        ({}, 1.5, [0.5, 0.5, 0]),
+        ({"max_norm": 99}, 1.5, [0.5, 0.5, 0]),
+        ({"mode": "max"}, 2, [0, 1, 0]),
+    ],
+)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ids_after_the_last_offset_are_in_no_bag(backend, options, pooled, grad, compiled):
+    layer = column(1, 2, 50, include_last_offset=True, **options)
+    run = torch.compile(layer, backend="eager") if compiled else layer
+    result = run(torch.tensor([0, 1, 2, 2]), torch.tensor([0, 2]))
+    result.backward()
+    assert (result.item(), layer.weight.grad.to_dense().flatten().tolist()) == (pooled, grad)
+
+
+def test_a_negative_padding_idx_may_be_set_later(backend):
+    layer = column(1, 2, 50)
+    layer.padding_idx = -2
+    assert layer(torch.tensor([[0, 1]])).item() == 1
+
+
+def test_a_penalty_on_the_gradient_is_differentiated(native):
+    layer, q = column(2, 2), torch.tensor([3.0], requires_grad=True)
+    y = (layer(torch.tensor([[0, 0]])) @ q).sum()
+    (grad,) = torch.autograd.grad(y, layer.weight, create_graph=True)
+    assert torch.autograd.grad(y + grad.to_dense().square().sum(), q)[0].item() == 8
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_rows_sum_may_exceed_float16(native, fused):
+    layer = column(1, 1, mode="sum", dtype=torch.float16)
+    optimizer = ours.RowWiseAdagrad(layer.parameters(), lr=0.1)
+    if fused:
+        optimizer.fuse(layer)
+    (1024 * layer(torch.zeros(100, 1, dtype=torch.int64)).float()).sum().backward()
+    optimizer.step()
+    assert_close(layer.weight.detach().flatten(), [0.9, 1], 1e-3)
+    assert_close(optimizer.state[layer.weight]["sum"].sqrt(), [102_400, 0], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)]
+)
+def test_weights_of_another_dtype_are_pooled_in_float32(backend, dtypes):
+    layer = column(256, 1, 9, mode="sum", padding_idx=2, dtype=dtypes[0])
+    weights = torch.ones(1, 3, dtype=dtypes[1], requires_grad=True)
+    pooled = layer(torch.tensor([[0, 1, 2]]), None, weights)
+    pooled.backward()
+    assert (pooled.dtype, pooled.item(), weights.grad.tolist()) == (
+        torch.float32,
+        257,
+        [[256, 1, 0]],
+    )
+    assert layer.weight.grad.to_dense().flatten().tolist() == [1, 1, 0]
+
+
+def test_a_bad_id_or_offset_is_also_torchs_runtime_error(backend):
+    for args in (IDS + 1,), (IDS[0], torch.tensor([0, 4])):
+        with pytest.raises(RuntimeError, match="id 10|offsets must"):
+            pair(table())[0](*args)

@@ -1,79 +1,49 @@
 """Runs pooled lookups and their gradients on the kernels. Each tensor must pass `suits_kernels`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from jaxsparse import cpu_backend
-from jaxsparse._interop import MAX_ROWS
+from jaxsparse._interop import MAX_ROWS, Lookup, Shares, pack_placement
 
 from .._tensors import runtime
-from .._tensors.checks import FLOATS, is_understood
+from .._tensors.checks import FLOATS, is_understood, outside_error
 from .._tensors.gradients import CooGrad, arithmetic_dtype
 
 INTEGERS = frozenset({torch.int32, torch.int64})
+# The placement of a feature that has a lookup to itself and sums its bags.
+ALONE = pack_placement(0, 0, mean=False)
+
+
+class Features(NamedTuple):
+    """Holds the features that one kernel call looks up, as joined results of `pack_feature`."""
+
+    packed: bytes
+    size: int
 
 
 class Bags(NamedTuple):
-    """Holds a checked copy of a batch's ids, since the caller may refill the batch before `backward`.
+    """Holds a checked copy of a batch, since the caller may refill the batch before it is used.
 
     Attributes:
         ids: A flat int32 tensor, with -1 for padding.
-        offsets: The `count + 1` bounds of the bags, as int32 rising from 0, or None if all bags
+        offsets: The `bag_count + 1` bounds of the bags, as int32 rising from 0, or None if all bags
             have the same size.
-        count: The number of bags.
+        weights: A factor for each id, in the compute dtype, or None.
+        bag_count: The number of bags, of all features together.
     """
 
     ids: Tensor
     offsets: Tensor | None
-    count: int  # type: ignore[assignment]
+    weights: Tensor | None
+    bag_count: int
 
-    @classmethod
-    def of(
-        cls, ids: Tensor, offsets: Tensor | None, count: int, rows: int, padding: int | None = None
-    ) -> "Bags":
-        """Checks a batch's ids, and copies them to int32.
-
-        Args:
-            ids: The ids, in any shape.
-            offsets: The bounds of the bags, already checked, or None for bags of one size.
-            count: The number of bags.
-            rows: The number of rows in the table.
-            padding: An id to treat as padding, or None.
-
-        Returns:
-            The bags.
-
-        Raises:
-            IndexError: If an id is outside the table.
-        """
-        narrowed = ids.new_empty(ids.numel(), dtype=torch.int32)
-        try:
-            runtime.host().narrow(
-                ids.contiguous(), narrowed, rows, -1 if padding is None else padding
-            )
-        except IndexError:
-            outside = ids[(ids < 0) | (ids >= rows)][0]
-            raise IndexError(
-                f"There is an id {int(outside)}, but the table has {rows} rows. Use ids from 0 to "
-                f"{rows - 1}, and padding_idx for padding."
-            ) from None
-        return cls(narrowed, offsets, count)
-
-    def bounds(self) -> Tensor:
-        """Returns `offsets`, or the equivalent for bags of one size."""
-        if self.offsets is not None:
-            return self.offsets
-        size = len(self.ids) // self.count
-        return torch.arange(0, len(self.ids) + 1, size, dtype=torch.int32, device="cpu")
-
-    def sizes(self) -> Tensor:
-        """Returns a column with the number of ids in each bag, not counting padding."""
-        return sum_bags(
-            self.ids.new_ones((1, 1), dtype=torch.float32), self._replace(ids=self.ids.clamp(max=0))
-        )
+    def with_rows(self, rows: Tensor) -> Lookup:
+        """Describes these bags to the kernels, together with a row for each bag of one feature."""
+        return runtime.host().lookup(*self, rows)
 
 
 def suits_kernels(tensor: Tensor, dtypes: Collection[torch.dtype] = FLOATS) -> bool:
@@ -89,7 +59,7 @@ def suits_kernels(tensor: Tensor, dtypes: Collection[torch.dtype] = FLOATS) -> b
     if not (is_understood(tensor, dtypes) and tensor.is_cpu and tensor.dim()):
         return False
     size = tensor.numel()
-    return size > 0 and (size if dtypes is INTEGERS else len(tensor)) <= MAX_ROWS
+    return size > 0 and (size if dtypes is INTEGERS else tensor.shape[0]) <= MAX_ROWS
 
 
 def has_kernels() -> bool:
@@ -97,68 +67,103 @@ def has_kernels() -> bool:
     return cpu_backend() == "native"
 
 
-def sum_bags(table: Tensor, bags: Bags, weights: Tensor | None = None) -> Tensor:
-    """Sums the rows of each bag.
+def narrowed(ids: Tensor, rows: int, padding: int | None = None) -> Tensor:
+    """Checks ids of any shape, and returns a flat int32 copy with -1 in place of `padding`.
+
+    Raises:
+        IndexError: If an id is outside a table of `rows` rows.
+    """
+    out = runtime.empty((ids.numel(),), torch.int32)
+    try:
+        runtime.host().narrow(ids.contiguous(), out, rows, -1 if padding is None else padding)
+    except IndexError:
+        raise outside_error(ids, rows) from None
+    return out
+
+
+def pool(
+    features: Features,
+    ids: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    bag_count: int,
+    out: Tensor,
+) -> Bags:
+    """Pools the bags of several features into their columns of `out`.
 
     Args:
-        table: A contiguous table.
-        bags: The ids to look up.
-        weights: An optional factor for each id, in the table's compute dtype.
+        features: The features.
+        ids: The ids of all inputs, input by input.
+        offsets: Where each bag starts, with or without the last one's end, or None for bags of one
+            size.
+        weights: A factor for each id, in the dtype of `out` and in memory of its own, or None.
+        bag_count: The number of bags of all inputs.
+        out: A row for each bag of one input, in the compute dtype.
 
     Returns:
-        One row for each bag, in the table's compute dtype.
+        The checked batch.
+
+    Raises:
+        IndexError, ValueError: For a bad id or bad offsets. The message does not say which.
     """
-    sums = table.new_empty((bags.count, *table.shape[1:]), dtype=arithmetic_dtype(table.dtype))
-    runtime.host().sum_bags(table, bags.ids, bags.offsets, weights, sums)
-    return sums
+    bounds = None
+    if offsets is not None:
+        offsets, bounds = offsets.contiguous(), runtime.empty((bag_count + 1,), torch.int32)
+    bags = Bags(runtime.empty((ids.numel(),), torch.int32), bounds, weights, bag_count)
+    runtime.host().pool(*features, ids.contiguous(), offsets, bags.with_rows(out))
+    return bags
 
 
-def table_gradient(
-    grad: Tensor, bags: Bags, weights: Tensor | None, rows: int, guess: int
-) -> CooGrad:
-    """Computes the gradient of `sum_bags` with respect to the table.
+def dots(features: Features, bags: Bags, rows: Tensor) -> Tensor:
+    """Returns each id's row's dot product with its bag's row of `rows`, or 0 if no feature reads it."""
+    out = runtime.empty(bags.ids.shape, rows.dtype).zero_()
+    runtime.host().dots(*features, bags.with_rows(rows), out)
+    return out
+
+
+def readable_rows(rows: Tensor) -> Tensor:
+    """Returns `rows`, or a copy if the kernels cannot follow its strides.
+
+    The kernels read spaced rows of a matrix in place, which the gradient of a concatenation has.
+    """
+    return rows if rows.dim() == 2 and rows.stride(1) == 1 else rows.contiguous()
+
+
+def table_gradients(
+    tables: Sequence[tuple[Shares, torch.Size]], dtype: torch.dtype, rooms: Sequence[int]
+) -> list[CooGrad]:
+    """Sums the factored gradients of several tables by row, in one kernel call.
 
     Args:
-        grad: The gradient of the sums, with one row for each bag.
-        bags: The ids that were looked up.
-        weights: The factor for each id, or None.
-        rows: The number of rows in the table.
-        guess: The number of distinct rows to allocate for. If there are more, the ids are sorted a
-            second time.
+        tables: Each table's gradient and shape.
+        dtype: The compute dtype.
+        rooms: For each table, the number of distinct rows to allocate for, at least 1. If any table
+            has more, the ids are sorted a second time.
 
     Returns:
-        Each touched row once, in rising order, in at least float32.
+        For each table, every touched row once, in rising order, in memory of its own.
     """
-    # The kernel reads spaced rows in place, which the gradient of a concatenation produces.
-    if not (grad.dim() == 2 and grad.stride(1) == 1):
-        grad = grad.contiguous()
-    room, row = min(guess + 1, len(bags.ids), rows), grad.shape[1:]
-    found = bags.ids.new_empty((1, room), dtype=torch.int64)
-    sums = grad.new_empty((room, *row), dtype=arithmetic_dtype(grad.dtype))
-    count = runtime.host().table_gradient(
-        grad, (bags.ids, bags.offsets, weights), found, sums, rows
-    )
-    if count > room:
-        return table_gradient(grad, bags, weights, rows, count)
-    return CooGrad(found.resize_(1, count), sums.resize_(count, *row))
+    empty = runtime.empty
+    outputs = [
+        (shares, shape[0], empty((1, room), torch.int64), empty((room, *shape[1:]), dtype))
+        for (shares, shape), room in zip(tables, rooms, strict=True)
+    ]
+    counts = runtime.host().table_gradients(outputs)
+    if any(map(int.__gt__, counts, rooms)):
+        return table_gradients(tables, dtype, [max(count, 1) for count in counts])
+    return [
+        CooGrad(ids.resize_(1, count), sums.resize_(count, *shape[1:]))
+        for (_, _, ids, sums), (_, shape), count in zip(outputs, tables, counts, strict=True)
+    ]
 
 
-def weights_gradient(grad: Tensor, bags: Bags, table: Tensor) -> Tensor:
-    """Computes the gradient of `sum_bags` with respect to its weights.
+def next_room(room: int, rows: CooGrad, shape: torch.Size) -> int:
+    """Returns the number of rows to allocate for a table's next gradient, given its last one.
 
-    Args:
-        grad: The gradient of the sums, with one row for each bag.
-        bags: The ids that were looked up.
-        table: The contiguous table.
-
-    Returns:
-        For each id, the dot product of its row with its bag's gradient.
+    The room is kept while it roughly fits, so that the allocator can reuse its memory.
     """
-    places = torch.arange(len(bags.ids), dtype=torch.int32, device="cpu")
-    source = torch.searchsorted(bags.bounds()[1:], places, right=True, out_int32=True)
-    dots = grad.new_empty(len(places))
-    runtime.host().dot_rows(table, bags.ids, grad.contiguous(), source, dots)
-    return dots
+    count = rows.values.shape[0]
+    return room if room // 2 - 16 <= count <= room else min(count + count // 8 + 16, shape[0])
 
 
 def can_coalesce(grad: CooGrad, shape: torch.Size) -> bool:
@@ -182,5 +187,7 @@ def coalesce(grad: CooGrad, rows: int) -> CooGrad:
     Returns:
         Each row once, in at least float32, in new memory.
     """
-    bags = Bags.of(grad.indices, None, len(grad.values), rows)
-    return table_gradient(grad.values, bags, None, rows, guess=rows)
+    values, count = readable_rows(grad.values), len(grad.values)
+    lookup = Bags(narrowed(grad.indices, rows), None, None, count).with_rows(values)
+    table = lookup.packed + ALONE, torch.Size((rows, *values.shape[1:]))
+    return table_gradients([table], arithmetic_dtype(values.dtype), [min(count, rows)])[0]

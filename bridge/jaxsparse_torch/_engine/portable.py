@@ -23,7 +23,7 @@ from .._tensors import runtime
 from .._tensors.gradients import CooGrad, arithmetic_dtype, check_together
 
 if TYPE_CHECKING:
-    from .step import TensorJob
+    from .step import Job, TensorJob
 
 
 class _NewRows(NamedTuple):
@@ -34,7 +34,7 @@ class _NewRows(NamedTuple):
     read_by_torch: Entries  # Kept alive, or JAX could reuse it before torch's stream reads it.
 
 
-def prepare(jobs: Sequence["TensorJob"], all_jobs: Sequence["TensorJob"]) -> Callable[[], None]:
+def prepare(jobs: Sequence["TensorJob"], all_jobs: Sequence["Job"]) -> Callable[[], None]:
     """Does the part of some steps that can fail, without writing anything.
 
     Args:
@@ -44,7 +44,7 @@ def prepare(jobs: Sequence["TensorJob"], all_jobs: Sequence["TensorJob"]) -> Cal
     Returns:
         A function that writes the results.
     """
-    check_together([(job.gradient, job.param.shape) for job in jobs])
+    check_together([(job.grad, job.param.shape) for job in jobs])
     # A parameter that shares memory with another must see that one's step, so it is computed late.
     early = [None if _shares_memory(job, all_jobs) else _compute(job) for job in jobs]
     jax.block_until_ready([new.rows for new in early if new])
@@ -78,19 +78,20 @@ def coalesced(rows: CooGrad, shape: torch.Size) -> CooGrad:
         return from_entries(_coalesce(entries, tuple(shape), len(rows.indices)), shape)
 
 
-def _shares_memory(job: "TensorJob", jobs: Sequence["TensorJob"]) -> bool:
+def _shares_memory(job: "TensorJob", jobs: Sequence["Job"]) -> bool:
     address = job.param.untyped_storage().data_ptr()
-    return any(x is not job and x.param.untyped_storage().data_ptr() == address for x in jobs)
+    others = (tensor for other in jobs if other is not job for tensor in other.written)
+    return any(tensor.untyped_storage().data_ptr() == address for tensor in others)
 
 
 def _compute(job: "TensorJob") -> _NewRows:
     """Sums a job's gradient, gathers the rows that it touches, and returns their new values."""
     step, tables, shape = job.step, (job.param, *job.state), job.param.shape
-    k = len(job.grad.ids)
+    k = len(job.grad.indices)
     if step.rule.needs_whole_rows:
         k = min(k, max(len(shape) - 1, 1))
     with runtime.precision_for(tables):
-        entries = unchecked_entries(job.gradient, shape, capacity(len(job.grad.values)))
+        entries = unchecked_entries(job.grad, shape, capacity(len(job.grad.values)))
         summed = _coalesce(entries, tuple(shape), k)
         ids, values = _without_padding(summed)
         place = tuple(unravel(ids, shape[:k]))

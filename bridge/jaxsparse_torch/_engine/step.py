@@ -1,7 +1,7 @@
 """Takes sparse steps in the tensors' own memory: either all of them, or none if one raises."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jaxsparse import _interop
-from jaxsparse._interop import Rule, Step, count_rows
+from jaxsparse._interop import FusedJob, Rule, Step, count_rows
 
 from .._convert import array, jax_dtype
 from .._tensors import runtime
@@ -20,29 +20,22 @@ from .._tensors.checks import (
     check_tensor,
     check_writable,
     is_ordinary,
+    memory_of,
 )
 from .._tensors.gradients import CooGrad, arithmetic_dtype, state_dtype
 from . import portable
+from .pending import FactoredGrad
 
 Seed = tuple[int, int] | None
 
 
-class _TensorEntries(NamedTuple):
-    """Holds a gradient under the field names of the core's `Entries`."""
-
-    ids: Tensor
-    values: Tensor
-    summed: bool = False
-
-
 class TensorJob(NamedTuple):
-    """Describes one table's step, with the fields of the core's `Job` that `HostRuntime.step` reads.
+    """Describes the step of a table whose gradient lists indices and values.
 
-    It holds tensors in place of arrays, and is quicker to build than a `Job`. `suits_kernel` says
-    whether the tensors' device and layout allow a kernel to step them.
+    `suits_kernel` says whether the tensors' device and layout allow a kernel to step them.
     """
 
-    grad: _TensorEntries
+    grad: CooGrad
     step: Step
     param: Tensor
     state: Sequence[Tensor]
@@ -50,14 +43,29 @@ class TensorJob(NamedTuple):
     suits_kernel: bool
 
     @property
-    def gradient(self) -> CooGrad:
-        """Returns `grad` as a `CooGrad`."""
-        return CooGrad(self.grad.ids, self.grad.values)
+    def written(self) -> Sequence[Tensor]:
+        """Returns the table and its state arrays."""
+        return self.param, *self.state
+
+
+class FactoredJob(NamedTuple):
+    """Describes the steps of tables whose gradients are factored, and whose tensors suit the kernel.
+
+    Attributes:
+        steps: Each table's step, as the kernel takes it.
+        written: The tables and their state arrays.
+    """
+
+    steps: Sequence[FusedJob]
+    written: Sequence[Tensor]
+
+
+Job = TensorJob | FactoredJob
 
 
 def make_job(
-    step: Step, grad: CooGrad, weights: Tensor, state: Sequence[Tensor], seed: Seed
-) -> TensorJob:
+    step: Step, grad: CooGrad | FactoredGrad, weights: Tensor, state: Sequence[Tensor], seed: Seed
+) -> Job:
     """Checks the tensors of one table's step. They reach the kernels only through this function.
 
     Args:
@@ -70,6 +78,10 @@ def make_job(
     Returns:
         A job for `run`.
     """
+    if isinstance(grad, FactoredGrad):
+        if tables := _described(step, grad, weights, state):
+            return FactoredJob([(step, seed, tables, grad.shares())], (weights, *state))
+        grad = grad.summed()
     ids, values = grad
     dtype = weights.dtype
     compute_dtype = arithmetic_dtype(dtype)
@@ -98,7 +110,33 @@ def make_job(
         count_rows(shape[:k])
     if k == len(shape) > 1 and step.rule.needs_whole_rows:
         suits_kernel = False
-    return TensorJob(_TensorEntries(ids, values), step, weights, state, seed, suits_kernel)
+    return TensorJob(CooGrad(ids, values), step, weights, state, seed, suits_kernel)
+
+
+def _described(
+    step: Step, grad: FactoredGrad, weights: Tensor, state: Sequence[Tensor]
+) -> bytes | None:
+    """Describes a table and its state to the kernel, or returns None if they do not suit it.
+
+    The answer is kept with the gradient for as long as the tensors stay as they are.
+    """
+    facts = step.rule, memory_of((weights, *state))
+    if grad.described is not None and grad.described[0] == facts:
+        return grad.described[1]
+    grad.described = None
+    if not (
+        _interop.has_kernel(step)
+        and is_ordinary(weights, FLOATS)
+        and (weights.shape, arithmetic_dtype(weights.dtype)) == (grad.shape, grad.dtype)
+        and all(
+            is_ordinary(array, (state_dtype(slot, grad.dtype),))
+            and array.shape == slot.shape_for(grad.shape)
+            for array, slot in zip(state, step.rule.slots, strict=True)
+        )
+    ):
+        return None
+    grad.described = facts, runtime.host().tables(weights, state)
+    return grad.described[1]
 
 
 def _checked(
@@ -127,7 +165,7 @@ def _checked(
     return CooGrad(ids, values), weights, state
 
 
-def run(jobs: Sequence[TensorJob]) -> None:
+def run(jobs: Sequence[Job]) -> None:
     """Takes every step, or raises and takes none.
 
     Jobs that need XLA are computed first and written last. Between the two, one call to the kernels
@@ -137,9 +175,14 @@ def run(jobs: Sequence[TensorJob]) -> None:
         jobs: The results of `make_job`.
     """
     direct, through_xla = [], []
+    fused: list[FusedJob] = []
     written: list[Tensor] = []
     has_kernel: dict[Rule, bool] = {}
     for job in jobs:
+        if isinstance(job, FactoredJob):
+            fused += job.steps
+            written += job.written
+            continue
         if job.grad.values.numel() == 0:
             continue
         if (rule := job.step.rule) not in has_kernel:
@@ -153,12 +196,12 @@ def run(jobs: Sequence[TensorJob]) -> None:
             check_writable(table, "A parameter or its state")
         through_xla.append(job)
     commit = portable.prepare(through_xla, jobs) if through_xla else None
-    if direct:
+    if direct or fused:
         try:
-            runtime.host().step(cast(Any, direct))
+            runtime.host().step(direct, fused)
         except IndexError:  # The kernel does not say which id is outside its table.
             for job in direct:
-                job.gradient.check(job.param.shape)
+                job.grad.check(job.param.shape)
             raise
         torch.autograd.graph.increment_version(written)
     if commit:

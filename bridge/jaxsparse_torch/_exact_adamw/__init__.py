@@ -27,7 +27,8 @@ from jaxsparse._interop import EXACT_ADAMW, Slot, Step, skipped_steps
 
 from .. import _compat
 from .._adam import MOMENTS, AdamW, adam_hyper
-from .._engine.step import TensorJob, make_job
+from .._engine.pending import FactoredGrad
+from .._engine.step import Job, make_job
 from .._hooks import Attachment, Hook
 from .._optimizer.accumulation import guard
 from .._optimizer.base import Group, State, seed_for
@@ -69,6 +70,8 @@ class ExactAdamW(AdamW):
     >>> table(torch.tensor([0])).item()
     0.75
     """
+
+    _REPEATS = False
 
     def attach(self, model: nn.Module) -> Attachment:
         """Hooks `model` so that its lookups and its `state_dict` see rows that are up to date.
@@ -204,7 +207,8 @@ class ExactAdamW(AdamW):
             hook, looked_up = guard(param), id(param) in monitor.looked_up
             # A dense gradient, or a sparse one without a hooked lookup, comes from a read that no
             # catch-up preceded. One that was assigned without `backward` need not come from a read.
-            read_directly = hook.saw_backward and (step is None or not looked_up)
+            from_backward = hook.saw_backward or isinstance(grad, FactoredGrad)
+            read_directly = from_backward and (step is None or not looked_up)
             if state["lagging"]:
                 monitor.warn_if_edited(weights, self.state[param], state)
                 if read_directly:
@@ -232,19 +236,20 @@ class ExactAdamW(AdamW):
         hyper["rate"], hyper["weight_decay"] = float(group["lr"]), float(group["weight_decay"])
         return Step(EXACT_ADAMW, hyper, negate=bool(group["maximize"]))
 
-    def _job(self, plan: PlannedStep, step: Step, arrays: list[Tensor]) -> TensorJob:
+    def _job(self, plan: PlannedStep, step: Step, arrays: list[Tensor]) -> Job:
         # The rule applies a touched row's pending steps before this step, so it needs the records.
         state, grad = plan.state, real_rows(plan.grad, "ExactAdamW")
         hyper = {**step.hyper, **records.timing(state, state["lagging"] + 1)}
         timed = Step(step.rule, hyper, negate=step.negate)
         return make_job(timed, grad, plan.weights, [*arrays, state["owed"]], plan.seed)
 
-    def _after_sparse_step(self, plan: PlannedStep) -> None:
-        super()._after_sparse_step(plan)
-        assert plan.step is not None
-        records.append_step(plan.state, plan.step.hyper)
-        sample = Sample.after_step(plan.weights, plan.grad.indices[0])
-        self._monitor.remember(plan.param, self.state.get(plan.param, {}), plan.state, sample)
+    def _after_sparse_steps(self, plans: list[PlannedStep]) -> None:
+        super()._after_sparse_steps(plans)
+        for plan in plans:
+            assert plan.step is not None
+            records.append_step(plan.state, plan.step.hyper)
+            sample = Sample.after_step(plan.weights, plan.grad.indices[0])
+            self._monitor.remember(plan.param, self.state.get(plan.param, {}), plan.state, sample)
 
     def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
         if not (old := self.state.get(param)):

@@ -25,6 +25,7 @@ their anchors to the present. A sweep changes no weight, and reaches each row ev
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ def timing(state: State, lagging: int) -> dict[str, Any]:
     return {"history": state["history"], "clock": float(lagging % PERIOD), "period": float(PERIOD)}
 
 
-def append_step(state: State, hyper: dict[str, Any]) -> None:
+def append_step(state: State, hyper: Mapping[str, Any]) -> None:
     """Makes the step just taken with `hyper` pending for every row that the step did not touch.
 
     The step has already anchored the touched rows at the new time, whose run is set to no steps.

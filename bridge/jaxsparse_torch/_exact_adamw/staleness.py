@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._optimizer.base import State
+from .._optimizer.named import Gradient
 from .._tensors.checks import FLOATS, check_tensor
 from .._tensors.gradients import CooGrad
 from .records import ROWS_AT_ONCE, any_pending
@@ -121,7 +122,7 @@ class Monitor:
         ):
             self.warn(EDITED)
 
-    def warn_if_stale(self, weights: Tensor, grad: Tensor | CooGrad, state: State) -> None:
+    def warn_if_stale(self, weights: Tensor, grad: Gradient, state: State) -> None:
         """Warns if `grad` touches a row with pending steps, whose old value the model has used."""
         if _STALE_READ not in self._warned:
             rows = _touched(grad, weights)
@@ -140,10 +141,11 @@ def version_of(param: Tensor) -> int:
     return 0 if param.is_inference() else _compat.version(param)
 
 
-def _touched(grad: Tensor | CooGrad, weights: Tensor) -> Tensor:
+def _touched(grad: Gradient, weights: Tensor) -> Tensor:
     """Returns a sparse gradient's ids along the first axis, or a dense gradient's nonzero rows."""
     if isinstance(grad, CooGrad):
         grad.check(weights.shape or torch.Size([1]))
+    if not isinstance(grad, Tensor):
         return grad.indices[0]
     return grad.reshape(grad.shape[0] if grad.dim() else 1, -1).any(1).nonzero().flatten()
 

@@ -15,8 +15,7 @@ from torch.optim.optimizer import ParamsT
 from jaxsparse._interop import Entries, Step
 
 from .._convert import array, from_entries, to_torch
-from .._engine import step as _stepping
-from .._engine.step import TensorJob
+from .._engine.step import Job, assign, make_job, run
 from .._optimizer.accumulation import guard
 from .._optimizer.base import Group, Optimizer, State, options, seed_for
 from .._tensors import runtime as _runtime
@@ -204,16 +203,16 @@ class OptaxOptimizer(Optimizer):
                 if update is not None and first:
                     count = self.state[param]["step"] = self.state[param].get("step", 0) + 1
                     jobs += _apply(param, update, seed_for(group, count, numbers[id(param)]))
-            _stepping.run(jobs)
+            run(jobs)
             _runtime.finish(params[0].device)
 
 
-def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[TensorJob]:
+def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[Job]:
     """Adds a dense update to `param` at once, or returns the job that will add a sparse update."""
     weights = weights_of(param)
     torch.autograd.graph.increment_version(param)
     if isinstance(update, Entries):
-        return [_stepping.make_job(Step(), from_entries(update, weights.shape), weights, (), seed)]
+        return [make_job(Step(), from_entries(update, weights.shape), weights, (), seed)]
     dtype = arithmetic_dtype(weights.dtype)
-    _stepping.assign(weights, weights.to(dtype) + to_torch(update).to(dtype), seed)
+    assign(weights, weights.to(dtype) + to_torch(update).to(dtype), seed)
     return []

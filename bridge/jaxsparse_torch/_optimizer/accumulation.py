@@ -9,6 +9,7 @@ Second, torch accumulates half-precision gradients in half precision, where 256 
 """
 
 import math
+import warnings
 from collections import OrderedDict
 
 import torch
@@ -19,17 +20,24 @@ from .._compat import (
     coo_indices,
     coo_values,
     current_autograd_node,
+    gradient_hooks,
     post_accumulate_hooks,
     set_gradient_hook,
     set_post_accumulate_hooks,
     storage_handle,
     storage_use_count,
 )
+from .._engine.pending import PendingGrad
 from .._tensors.gradients import CooGrad
 
 _KEY = "jaxsparse"
 _HALF = torch.float16, torch.bfloat16
 _SOLE_OWNER = 3  # Users of an unshared storage: the gradient, our view, and the Python object.
+_DENSE = (
+    "{} got a dense gradient, so each step will cost the whole table. Something reads the table "
+    "other than by a lookup, such as a penalty on all its rows or a tied output layer. Penalize only "
+    "the rows that were looked up, or build the layer with sparse=False to accept the cost."
+)
 
 
 class Guard:
@@ -39,6 +47,9 @@ class Guard:
         attributes: The parameter's `__dict__` when the hook was placed.
         saw_backward: Whether autograd has given the parameter a gradient since `ExactAdamW` last
             cleared this flag.
+        protects: Whether an optimizer of ours trains the parameter. If not, the hook only warns.
+        label: Names the table in the warning for a dense gradient, or is None if none is due.
+        warned: Whether that warning has been given.
     """
 
     def __init__(self, param: Tensor) -> None:
@@ -46,7 +57,8 @@ class Guard:
         # swap also exchanges `__dict__`, so a different `__dict__` reveals a dead hook. A weak
         # reference to the parameter would not do, since swap_tensors refuses a tensor that has one.
         self.attributes = param.__dict__
-        self.saw_backward = False
+        self.saw_backward = self.protects = self.warned = False
+        self.label: str | None = None
         self._concatenates = False
 
     def __call__(self, param: Tensor) -> None:
@@ -55,7 +67,12 @@ class Guard:
             return
         self.saw_backward = True
         grad = param.grad
-        if grad is None or not grad.is_sparse or grad.requires_grad:
+        if grad is None or (type(grad) is PendingGrad and grad.coo is None):
+            return
+        if self.label and not self.warned and grad.layout is torch.strided:
+            self.warned = True
+            warnings.warn(_DENSE.format(self.label), stacklevel=2)
+        if not (self.protects and grad.is_sparse) or grad.requires_grad:
             return
         ids, values = coo_indices(grad), coo_values(grad)
         unshared = CooGrad(_unshared(ids), _unshared(values))
@@ -66,27 +83,37 @@ class Guard:
             set_gradient_hook(param, _KEY, _before_accumulating)
 
 
-def guard(param: Tensor) -> Guard:
+def guard(param: Tensor, protects: bool = True) -> Guard:
     """Makes sure that a parameter has a working `Guard`. This is cheap enough for every step.
 
     torch's public way to register the hook refuses frozen and lazy parameters, and cannot revive
     the hooks that `swap_tensors` has disconnected.
 
     Args:
-        param: A parameter of an optimizer.
+        param: A parameter.
+        protects: Whether the caller is an optimizer, which needs all that the guard does.
 
     Returns:
         The parameter's guard.
     """
     hooks = post_accumulate_hooks(param)
     found = hooks.get(_KEY) if hooks else None
-    if found is not None and found.attributes is param.__dict__:
-        return found
-    if hooks is None or found is not None:
-        hooks = OrderedDict() if hooks is None else hooks
-        set_post_accumulate_hooks(param, hooks)  # Assigning again revives dead hooks.
-    placed = hooks[_KEY] = Guard(param)
-    return placed
+    if found is None or found.attributes is not param.__dict__:
+        if hooks is None or found is not None:
+            hooks = OrderedDict() if hooks is None else hooks
+            set_post_accumulate_hooks(param, hooks)  # Assigning again revives dead hooks.
+        found = hooks[_KEY] = Guard(param)
+    if protects:
+        found.protects = True
+    return found
+
+
+def has_other_hooks(param: Tensor) -> bool:
+    """Says whether someone else's hook expects to see a parameter's gradient pass through autograd."""
+    before, after = gradient_hooks(param), post_accumulate_hooks(param)
+    return (before is not None and len(before) > (_KEY in before)) or (
+        after is not None and len(after) > (_KEY in after)
+    )
 
 
 def _unshared(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._compat import (
     GLOBAL_STEP_POST_HOOKS,
@@ -19,6 +19,7 @@ from .._compat import (
 from .._tensors.checks import check_storage
 from .._tensors.gradients import arithmetic_dtype, merge_repeats
 from .accumulation import guard
+from .fusion import Fusion, require_tables
 from .interrupts import uninterrupted
 
 Group = dict[str, Any]
@@ -74,6 +75,41 @@ class Optimizer(torch.optim.Optimizer):
         else:
             uninterrupted(self._step)
         return loss
+
+    def fuse(self, model: nn.Module) -> Fusion:
+        """Makes jaxsparse's layers in `model` hand this optimizer their gradients in factored form.
+
+        `step()` then sums and applies each table's gradient in one pass, and no row is stored for an
+        id. The numbers do not change, and weights still change only in `step()`. A fused table's
+        `.grad` is a stand-in, which turns into the ordinary sparse gradient if anything reads it. The
+        tables are also moved to huge pages. A copy of the model is not fused.
+
+        Args:
+            model: A module with `Embedding`, `EmbeddingBag` or `EmbeddingBagCollection` layers of
+                jaxsparse_torch. Only the tables that this optimizer trains are fused.
+
+        Returns:
+            A handle. Its `remove()`, or leaving it as a `with` block, returns to ordinary gradients.
+
+        Raises:
+            ValueError: If there is no such table, or the optimizer's rule has no kernel.
+
+        >>> bag = jaxsparse_torch.EmbeddingBag.from_pretrained(torch.ones(2, 1), freeze=False)
+        >>> optimizer = jaxsparse_torch.SGD(bag.parameters(), lr=0.5)
+        >>> handle = optimizer.fuse(bag)
+        >>> bag(torch.tensor([[1]])).sum().backward()
+        >>> optimizer.step()
+        >>> bag.weight.detach().flatten()
+        tensor([1.0000, 0.5000])
+        """
+        return require_tables(self._fuse(model))
+
+    def _fuse(self, model: nn.Module) -> Fusion:
+        """Fuses the tables of `model` that this optimizer trains, of which there may be none."""
+        raise ValueError(
+            f"{type(self).__name__} cannot fuse, since its steps do not run on the kernels. Train "
+            "without fuse, or give the tables to a named optimizer, such as RowWiseAdagrad."
+        )
 
     def reset_rows(self, param: Tensor, ids: Tensor | Sequence[int]) -> None:
         """Gives some rows of a table the optimizer state of new rows. Call it between steps.

@@ -53,7 +53,7 @@ class JoinedState(MutableMapping[Any, State]):
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         return (self.home(key) if key in self else {}).pop(key, *default)
 
     def setdefault(self, key: Any, default: Any = None) -> Any:

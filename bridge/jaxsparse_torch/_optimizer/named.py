@@ -6,30 +6,37 @@ sparse gradients go to jaxsparse's engine in one call, dense gradients go to tor
 optimizers, and the copies become the optimizer's state.
 """
 
-from collections.abc import Sequence
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from jaxsparse._interop import Slot, Step
 
-from .._engine.step import Seed, TensorJob, assign, make_job, run
+from .._engine.pending import FactoredGrad, PendingGrad
+from .._engine.step import Job, Seed, assign, make_job, run
 from .._tensors.checks import (
     TRAINABLE,
     check_tensor,
     check_writable,
 )
 from .._tensors.gradients import CooGrad, arithmetic_dtype, gradient_of, weights_of
+from . import fusion
 from .accumulation import guard
 from .base import Group, Optimizer, State, check_range, seed_for
 from .dense import as_dtype, check_dense
+from .routine import Routine, advance, is_routine
 from .state import complete_arrays, initial_value, lengthened
 
 _RANGES = ("lr", "lr_decay", "eps", "weight_decay", "initial_accumulator_value", "momentum")
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _rehearsed: set[tuple[object, ...]] = set()
+
+SparseGrad = CooGrad | FactoredGrad
+Gradient = Tensor | SparseGrad
 
 
 class PlannedStep(NamedTuple):
@@ -39,7 +46,7 @@ class PlannedStep(NamedTuple):
         param: The parameter.
         weights: The strided tensor that is trained, which is `param` unless that is sparse or
             masked.
-        grad: A `CooGrad`, a dense tensor, or None if the step only creates the state.
+        grad: A sparse gradient, a dense tensor, or None if the step only creates the state.
         state: A complete copy of the parameter's state, which the optimizer adopts after the step.
         seed: The seed for stochastic rounding, or None to round to nearest.
         step: The rule and its hyperparameters if the gradient is sparse, and otherwise None.
@@ -53,6 +60,14 @@ class PlannedStep(NamedTuple):
     step: Step | None  # For a sparse gradient.
 
 
+class _Memory(NamedTuple):
+    """Holds what one step leaves for the next: the groups' layout, and how to step each parameter."""
+
+    layout: list[list[int]]
+    routines: list[Routine]
+    others: list[tuple[int, Group, Tensor]]
+
+
 class NamedOptimizer(Optimizer):
     """Plans and takes steps for a subclass that describes its rule.
 
@@ -62,6 +77,9 @@ class NamedOptimizer(Optimizer):
 
     # An option that every saved group of this kind of optimizer has, whether torch's or ours.
     _IDENTIFYING_OPTION: str
+    # Whether a table's step depends only on its group's options and its count. See routine.py.
+    _REPEATS = True
+    _memory: _Memory | None = None
 
     def _slots(self, group: Group) -> Sequence[Slot]:
         """Describes the state arrays of a parameter in `group`, under torch's names."""
@@ -83,11 +101,11 @@ class NamedOptimizer(Optimizer):
         """Runs torch's step in place on parallel lists, and advances each state's `"step"`."""
         raise NotImplementedError
 
-    def _as_stepped(self, group: Group, grad: Tensor | CooGrad) -> Tensor | CooGrad | None:
+    def _as_stepped(self, group: Group, grad: Gradient) -> Gradient | None:
         """Returns the gradient in the form that chooses who takes the step.
 
-        A `CooGrad` goes to jaxsparse, and a dense tensor to torch. None creates the state and takes
-        no step.
+        A sparse gradient goes to jaxsparse, and a dense tensor to torch. None creates the state and
+        takes no step.
         """
         return grad
 
@@ -145,24 +163,48 @@ class NamedOptimizer(Optimizer):
                         f"{tuple(shape)} is needed"
                     )
 
+    def _fuse(self, model: nn.Module) -> fusion.Fusion:
+        for group in self.param_groups:
+            if self._sparse_step(group, 1, False).rule.kernel is None:
+                raise ValueError(
+                    f"{type(self).__name__} cannot fuse with amsgrad=True, which has no kernel. Remove "
+                    "the option, or train without fuse."
+                )
+        self._memory = None
+        handle = fusion.fuse(model, (param for _, _, param in self._numbered()))
+        self._fused_modules.update(module for module, _, _ in handle.tables)
+        return handle
+
+    @functools.cached_property
+    def _fused_modules(self) -> weakref.WeakSet[nn.Module]:
+        # Made on first use, since a copied or unpickled optimizer does not run `__init__`.
+        return weakref.WeakSet()
+
     def _step(self) -> None:
-        jobs: list[TensorJob] = []
+        repeated = self._repeat()
+        for module in self._fused_modules:  # A table may have changed since the forward pass.
+            fusion.check_tables(module, only_identity=repeated is not None)
+        jobs, repeated_states, others = repeated or ([], [], self._numbered())
+        routine_tables: list[tuple[int, Group, Tensor]] = []
         planned: list[PlannedStep] = []
         dense: dict[int, tuple[Group, list[PlannedStep]]] = {}
         current = None
-        for number, group, param in self._numbered():
+        for number, group, param in others:
             guard(param)  # The parameter may have been replaced or swapped since the last step.
-            if param.grad is None:
+            if (given := param.grad) is None:
                 continue
             if group is not current:  # A group's tables nearly always take the same step.
                 current, slots = group, self._slots(group)
                 steps: dict[tuple[int, bool], Step] = {}
                 kinds: set[tuple[torch.dtype, torch.device]] = set()
-            grad = self._as_stepped(group, gradient_of(param))
+            if type(given) is PendingGrad and given.factored.parts:
+                grad = self._as_stepped(group, given.factored)
+            else:
+                grad = self._as_stepped(group, gradient_of(param))
             weights, old = weights_of(param), self.state.get(param, {})
             state = self._complete_state(group, slots, weights, old, number)
             count, step = int(state.get("step", 0)) + 1, None
-            if isinstance(grad, CooGrad):
+            if isinstance(grad, SparseGrad):
                 key = count, bool(slots) and old.get(slots[0].name) is None
                 step = steps[key] = steps.get(key) or self._sparse_step(group, *key)
             plan = PlannedStep(param, weights, grad, state, seed_for(group, count, number), step)
@@ -170,6 +212,8 @@ class NamedOptimizer(Optimizer):
             arrays = [state[slot.name] for slot in slots]
             if step is not None:
                 jobs.append(self._job(plan, step, arrays))
+                if self._REPEATS and is_routine(param, jobs[-1]):
+                    routine_tables.append((number, group, param))
             elif isinstance(grad, Tensor):
                 check_dense(weights, grad, arrays, plan.seed, number)
                 if (kind := (weights.dtype, weights.device)) not in kinds:
@@ -181,11 +225,45 @@ class NamedOptimizer(Optimizer):
         run(jobs)
         for group, plans in dense.values():
             self._step_dense(group, plans)
+        self._after_sparse_steps([plan for plan in planned if plan.step is not None])
         for plan in planned:
-            if plan.step is not None:
-                self._after_sparse_step(plan)
             if plan.state:
                 self.state[plan.param].update(plan.state)
+        advance(repeated_states)
+        if repeated is None:
+            self._remember(routine_tables)
+        elif any(type(param.grad) is PendingGrad for _, _, param in routine_tables):
+            self._memory = None  # More tables have been fused, and the next step adds them.
+
+    def _layout(self) -> list[list[int]]:
+        """Returns the identity of each group and of its parameters."""
+        return [[id(group), *map(id, group["params"])] for group in self.param_groups]
+
+    def _remember(self, tables: list[tuple[int, Group, Tensor]]) -> None:
+        """Makes the next step repeat this one for `tables`. See routine.py."""
+        routines = []
+        for group in self.param_groups:
+            if members := [(number, param) for number, owner, param in tables if owner is group]:
+                routines.append(Routine(group, self._slots(group), members, self.state))
+        repeated = {number for number, _, _ in tables}
+        others = [entry for entry in self._numbered() if entry[0] not in repeated]
+        self._memory = _Memory(self._layout(), routines, others) if routines else None
+
+    def _repeat(self) -> tuple[list[Job], list[State], Iterable[tuple[int, Group, Tensor]]] | None:
+        """Returns the remembered tables' jobs and states, and the other parameters, if all still fit."""
+        memory = self._memory
+        if memory is None or memory.layout != self._layout():
+            return None
+        jobs: list[Job] = []
+        all_states: list[State] = []
+        for routine in memory.routines:
+            group, states = routine.group, routine.states_in(self.state)
+            step_at = functools.partial(self._sparse_step, group, fresh=False)
+            if (repeated := routine.jobs(self._slots(group), states, step_at)) is None:
+                return None
+            jobs += repeated
+            all_states += states
+        return jobs, all_states, memory.others
 
     def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
         if old := self.state.get(param):
@@ -215,7 +293,7 @@ class NamedOptimizer(Optimizer):
             state[slot.name][ids] = state[slot.name].new_tensor(initial_value(slot, weights))
         return state
 
-    def _job(self, plan: PlannedStep, step: Step, arrays: list[Tensor]) -> TensorJob:
+    def _job(self, plan: PlannedStep, step: Step, arrays: list[Tensor]) -> Job:
         """Returns the engine's job for a sparse step. `arrays` is the state, in the rule's order."""
         return make_job(step, plan.grad, plan.weights, arrays, plan.seed)
 
@@ -246,15 +324,12 @@ class NamedOptimizer(Optimizer):
             ) from error
         _rehearsed.add(kind)
 
-    def _after_sparse_step(self, plan: PlannedStep) -> None:
-        """Advances the step count, and tells autograd if a sparse or masked parameter has changed."""
-        count = plan.state.get("step")
-        if isinstance(count, Tensor) and count.dtype is _ONE.dtype:
-            count.add_(_ONE)  # Adding a tensor is several times faster than adding a Python number.
-        elif count is not None:
-            plan.state["step"] += 1
-        if plan.weights is not plan.param:
-            torch.autograd.graph.increment_version(plan.param)
+    def _after_sparse_steps(self, plans: list[PlannedStep]) -> None:
+        """Advances the step counts, and tells autograd if a sparse or masked parameter has changed."""
+        advance([plan.state for plan in plans])
+        for plan in plans:
+            if plan.weights is not plan.param:
+                torch.autograd.graph.increment_version(plan.param)
 
     def _step_dense(self, group: Group, plans: list[PlannedStep]) -> None:
         """Takes a group's dense steps in the compute dtype, and rounds half precision once."""
@@ -275,9 +350,8 @@ class NamedOptimizer(Optimizer):
             if (count := self._first_count(group, weights)) is not None:
                 state["step"] = count
         elif isinstance(count, Tensor) and count.is_inference():
-            state["step"] = (
-                count.clone()
-            )  # Advancing the original would raise, after rows had moved.
+            # Advancing the original would raise, after rows had moved.
+            state["step"] = count.clone()
         complete_arrays(state, slots, weights, number)
         return state
 
@@ -287,7 +361,7 @@ def nonzero(value: Any) -> float | None:
     return float(value) or None
 
 
-def real_rows(grad: Tensor | CooGrad, optimizer: str) -> CooGrad:
+def real_rows(grad: Gradient, optimizer: str) -> SparseGrad:
     """Returns a gradient in sparse form, for a rule that has no dense or complex form.
 
     Args:
@@ -295,11 +369,13 @@ def real_rows(grad: Tensor | CooGrad, optimizer: str) -> CooGrad:
         optimizer: The name of the optimizer or option, for the message.
 
     Returns:
-        The gradient as a `CooGrad`.
+        The gradient in one of the two sparse forms.
 
     Raises:
         TypeError: If the gradient is complex.
     """
+    if isinstance(grad, FactoredGrad):
+        return grad
     rows = grad if isinstance(grad, CooGrad) else CooGrad.of_dense(grad)
     if rows.values.is_complex():
         raise TypeError(

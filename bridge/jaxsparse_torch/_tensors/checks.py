@@ -5,7 +5,9 @@ its own, so a wrong guess would crash the process. A tensor is therefore refused
 to be plain.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +36,7 @@ JAX_DTYPES = TRAINABLE | {
 
 _PLAIN = Tensor, nn.Parameter
 _STRIDED = torch.strided
+_shape_and_dtype = attrgetter("shape", "dtype")
 _PARTS: dict[torch.layout, tuple[Callable[[Tensor], Tensor], ...]] = {
     torch.sparse_coo: (coo_indices, coo_values),
     torch.sparse_csr: (Tensor.crow_indices, Tensor.col_indices, Tensor.values),
@@ -41,6 +44,39 @@ _PARTS: dict[torch.layout, tuple[Callable[[Tensor], Tensor], ...]] = {
     torch.sparse_csc: (Tensor.ccol_indices, Tensor.row_indices, Tensor.values),
     torch.sparse_bsc: (Tensor.ccol_indices, Tensor.row_indices, Tensor.values),
 }
+
+
+class IdError(IndexError, RuntimeError):
+    """Reports an id outside its table. It is also the `RuntimeError` that torch's layers raise."""
+
+
+class OffsetsError(ValueError, RuntimeError):
+    """Reports offsets that do not delimit bags. It is also the `RuntimeError` that torch raises."""
+
+
+def outside_error(ids: Tensor, rows: int, where: str = "") -> IdError:
+    """Returns the error that names the first of `ids` outside a table of `rows` rows."""
+    outside = int(ids[(ids < 0) | (ids >= rows)][0])
+    return IdError(
+        f"There is an id {outside}{where}, but the table has {rows} rows. Use ids from 0 to "
+        f"{rows - 1}, and padding_idx for padding."
+    )
+
+
+def memory_of(tensors: Sequence[Any]) -> object:
+    """Returns facts that are equal for two lists only if their tensors read the same memory alike.
+
+    A check of the tensors, and their description for the kernels, thus hold while these facts do not
+    change. Reading the facts costs a fraction of either. Resizing or freeing a storage shows in its
+    address, and so does moving it to another device.
+    """
+    if set(map(type, tensors)).issubset(_PLAIN):
+        try:
+            if all(map(Tensor.is_contiguous, tensors)):
+                return list(map(Tensor.data_ptr, tensors)), list(map(_shape_and_dtype, tensors))
+        except RuntimeError:  # A tensor has no memory, or no strides.
+            pass
+    return object()
 
 
 def check_tensor(

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
+from torch.nn import Parameter
 
 from jaxsparse._interop import Slot, count_rows
 
 from .._compat import coo_entry_count, coo_indices, coo_values, masked_data
 from .checks import ID_DTYPES, check_storage, readable
+
+_MOST_PARTS = 1024
 
 
 class CooGrad(NamedTuple):
@@ -65,6 +68,32 @@ class CooGrad(NamedTuple):
         )
 
 
+def as_gradient(rows: CooGrad, shape: torch.Size, dtype: torch.dtype, cast: bool = True) -> Tensor:
+    """Returns summed rows as the COO gradient of a table.
+
+    A row's sum can exceed float16 although none of its terms does. Such a row is listed several
+    times, in equal parts that fit, and the step sums those in float32.
+
+    Args:
+        rows: Distinct rows in rising order, in the compute dtype.
+        shape: The table's shape.
+        dtype: The table's dtype.
+        cast: Whether to cast the values to `dtype`. Autograd casts the gradients that it is given.
+    """
+    ids, values = rows
+    coalesced = True
+    if dtype is torch.float16 and values.numel():
+        limit = torch.finfo(dtype).max
+        parts = (values.reshape(len(values), -1).abs().amax(1) / limit).ceil().nan_to_num(1, 1)
+        if parts.max() > 1:
+            # A sum that needs more parts than this is taken to have diverged, and becomes infinite.
+            parts = parts.clamp(1, _MOST_PARTS).long()
+            values = values / parts.view(-1, *[1] * (values.dim() - 1))
+            ids, values = ids.repeat_interleave(parts, 1), values.repeat_interleave(parts, 0)
+            coalesced = False
+    return CooGrad(ids, values.to(dtype) if cast else values).to_coo(shape, coalesced)
+
+
 def check_together(grads: Sequence[tuple[CooGrad, torch.Size]]) -> None:
     """Checks the indices of several gradients, and waits for a GPU only once.
 
@@ -104,9 +133,9 @@ def weights_of(param: Tensor) -> Tensor:
     Returns:
         A dense parameter itself, or else the data or values in the parameter's own memory.
     """
-    if isinstance(param, MaskedTensor):
+    if type(param) is not Parameter and isinstance(param, MaskedTensor):
         param = masked_data(param)
-    if param.layout == torch.strided:
+    if param.layout is torch.strided:
         return param
     if param.layout == torch.sparse_coo:
         return coo_values(param.detach())
@@ -128,7 +157,7 @@ def gradient_of(param: Tensor) -> Tensor | CooGrad:
             for each of its values.
     """
     grad = plain(cast(Tensor, param.grad))
-    if param.layout == torch.strided:
+    if param.layout is torch.strided:
         return grad
     check_storage(param, "A parameter")
     return CooGrad.of_dense(_at_pattern(param, grad))
@@ -143,7 +172,7 @@ def plain(grad: Tensor) -> Tensor | CooGrad:
     Returns:
         A strided tensor or a `CooGrad`. Call the latter's `readable` before reading its memory.
     """
-    masked = isinstance(grad, MaskedTensor)
+    masked = type(grad) is not Tensor and isinstance(grad, MaskedTensor)
     if not masked and grad.is_sparse and grad.sparse_dim():
         return CooGrad(coo_indices(grad), coo_values(grad))
     check_storage(grad, "A gradient")

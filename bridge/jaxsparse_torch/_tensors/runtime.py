@@ -5,7 +5,7 @@ import functools
 import os
 import pathlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
 import torch
@@ -17,6 +17,7 @@ from .._compat import parallel_for
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
 _forked = False
+_CPU = torch.device("cpu")
 
 
 def _note_fork() -> None:
@@ -75,6 +76,17 @@ def host() -> HostRuntime:
     forked = _forked or _born_of_a_fork()
     loop = None if forked else parallel_for()
     return HostRuntime(to_dlpack, loop, torch.get_num_threads)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Returns uninitialized CPU memory for a kernel to write, whatever torch's default device is."""
+    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    if type(tensor) is not torch.Tensor:
+        raise RuntimeError(
+            f"New tensors are {type(tensor).__name__}s here, whose memory the kernels cannot write. "
+            "Run the forward pass under the same torch mode as the backward pass and the step."
+        )
+    return tensor
 
 
 def _born_of_a_fork() -> bool:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from ..job import Job, Output
 from ..rule import Rule, Slot, Step
 
-VERSION = 4  # Must equal the version in csrc/bindings/library.cc.
+VERSION = 5  # Must equal the version in csrc/bindings/library.cc.
 STEP, SUM_BAGS, DOT_ROWS, OVERWRITE, FIND, INSERT = HANDLERS = tuple(
     f"jaxsparse_{name}" for name in ("step", "sum_bags", "dot_rows", "overwrite", "find", "insert")
 )
@@ -23,13 +23,16 @@ _SUMMED, _NEGATE, _L2, _DECAY, _STOCHASTIC = 1, 2, 4, 8, 16
 
 def flags_of(job: Job) -> int:
     """Returns a job's options as the bit mask that the kernels read."""
-    step = job.step
+    return job.grad.summed * _SUMMED | flags_of_step(job.step, stochastic=job.seed is not None)
+
+
+def flags_of_step(step: Step, *, stochastic: bool) -> int:
+    """Returns the bits of `flags_of` that do not depend on the gradient."""
     return (
-        job.grad.summed * _SUMMED
-        | step.negate * _NEGATE
+        step.negate * _NEGATE
         | (step.l2 is not None) * _L2
         | (step.decay is not None) * _DECAY
-        | (job.seed is not None) * _STOCHASTIC
+        | stochastic * _STOCHASTIC
     )
 
 

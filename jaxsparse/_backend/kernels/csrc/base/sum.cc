@@ -40,7 +40,8 @@ struct Vector {
 // time. To serve any width without a scalar tail, the last tile and the last vector are moved back
 // until they end where the row ends. Columns in an overlap are summed twice, to the same result.
 template <class T, class Format, int64_t kLength, int64_t kVectors>
-void SumRuns(const Matrix& from, const Runs& all, const Upcoming& upcoming, T* sums) {
+void SumRuns(const Matrix& from, const Runs& all, const Upcoming& upcoming, T* sums,
+             int64_t pitch) {
   using Stored = typename Format::Stored;
   using V = Vector<T, kLength>;
   constexpr int64_t kTile = kVectors * kLength, kTileBytes = kTile * sizeof(Stored);
@@ -58,7 +59,7 @@ void SumRuns(const Matrix& from, const Runs& all, const Upcoming& upcoming, T* s
       (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_bytes) % kCacheLine == 0;
   const T* weights = static_cast<const T*>(runs.weights);
 
-  for (int64_t run = 0; run < runs.size; ++run, sums += width) {
+  for (int64_t run = 0; run < runs.size; ++run, sums += pitch) {
     for (int t = 0; t < upcoming.count && run < upcoming.size; ++t) {
       PrefetchRow<kSecondLevel>(*upcoming.tables[t], upcoming.rows[run]);
     }

@@ -32,10 +32,11 @@ struct Upcoming {
   std::array<const Matrix*, 4> tables = {};
 };
 
-// Sums each of `runs` over the rows of `matrix`, into consecutive rows of `sums`, and prefetches
-// `upcoming`. T is the compute dtype.
+// Sums each of `runs` over the rows of `matrix`, into rows of `sums` that start `pitch` elements
+// apart, and prefetches `upcoming`. T is the compute dtype.
 template <class T>
-using SumPass = void (*)(const Matrix& matrix, const Runs& runs, const Upcoming& upcoming, T* sums);
+using SumPass = void (*)(const Matrix& matrix, const Runs& runs, const Upcoming& upcoming, T* sums,
+                         int64_t pitch);
 
 // Returns the SumPass for the format and width of `matrix`, and for the instruction set in use.
 template <class T>

@@ -21,9 +21,9 @@ void SumBagsAs(const Matrix& table, const Bags& bags, const Matrix& sums, const 
   ForEachRange(pool, bags.count, bytes, [&](int64_t begin, int64_t end) {
     for (uint32_t starts[kBlock + 1]; begin < end; begin += kBlock) {
       const int64_t size = std::min(kBlock, end - begin);
-      for (int64_t i = 0; i <= size; ++i) starts[i] = bags.Start(begin + i);
+      bags.Starts(begin, size + 1, starts);
       sum(table, {size, starts, order, bags.weights, bags.id_count}, {},
-          RowOf(sums, begin, Full<T>{}));
+          RowOf(sums, begin, Full<T>{}), sums.width);
     }
   });
 }

@@ -2,6 +2,7 @@
 // _backend/xla/reference.py defines both operations in XLA.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "base/matrix.h"
@@ -16,11 +17,24 @@ struct Bags {
   const int32_t* ids = nullptr;
   const int32_t* offsets = nullptr;  // count + 1 of them, or null if all bags have one size.
   const void* weights = nullptr;     // One for each id, in the result's dtype, or null.
+  int64_t size = count > 0 ? id_count / count : 0;  // Of each bag, if there are no offsets.
 
   // Returns the position in `ids` at which `bag` begins, or for bag == count the end of the last
   // bag. The position is clamped, so that bad offsets cannot cause a read outside `ids`.
   uint32_t Start(int64_t bag) const {
-    return offsets ? std::clamp<int64_t>(offsets[bag], 0, id_count) : bag * (id_count / count);
+    return offsets ? std::clamp<int64_t>(offsets[bag], 0, id_count) : bag * size;
+  }
+
+  // Writes the Start of `many` bags, from bag `first` on.
+  void Starts(int64_t first, int64_t many, uint32_t* starts) const {
+    const Bags bags = *this;  // No store aliases this copy, so the loop need not reload it.
+    for (int64_t i = 0; i < many; ++i) starts[i] = bags.Start(first + i);
+  }
+
+  // Returns how many ids of `bag` are not negative. The offsets must not decrease.
+  int64_t SizeWithoutPadding(int64_t bag) const {
+    return std::count_if(ids + Start(bag), ids + Start(bag + 1),
+                         [](int32_t id) { return id >= 0; });
   }
 };
 

@@ -99,7 +99,7 @@ class Stepper {
   const T* Gradient(const Block block, int64_t begin, T* sums) const {
     const Matrix grad = job_.grad.values;
     if (!grad.data) return sums;  // The rule reads no gradient.
-    if (sum_) return sum_(grad, block.runs, UpcomingRows(block), sums), sums;
+    if (sum_) return sum_(grad, block.runs, UpcomingRows(block), sums, Width()), sums;
     if (!block.runs.starts && !grad.IsHalf()) return RowOf(grad, begin, Full<T>{});
     const int64_t width = Width(), size = block.runs.size;
     WithFormat<T>(grad, [&](auto format) {

@@ -1,0 +1,179 @@
+"""Defines a version of torch's `Embedding` that can be fused, and that scores rows in place."""
+
+import weakref
+
+import torch
+from torch import Tensor, nn
+
+from ._engine import lookup
+from ._layers import portable
+from ._layers.base import (
+    Layer,
+    catch_up,
+    has_other_forward_hooks,
+    is_plain_sparse,
+    is_transformed,
+    padding_of,
+    watch_for_dense_gradient,
+)
+from ._layers.rows import Call, Rows, Scores
+from ._optimizer.fusion import FusedTable, check_tables
+from ._tensors.gradients import arithmetic_dtype
+
+# For each layer, the `rooms` of its calls, which one backward pass leaves for the next.
+_rooms: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyDictionary()
+
+
+class Embedding(Layer, nn.Embedding):
+    """Replaces `torch.nn.Embedding`, with a sparse gradient by default, and adds `score`.
+
+    The arguments, `state_dict` and `from_pretrained` are torch's. So is the lookup, until an
+    optimizer's `fuse` makes the step read the output's gradient in place.
+
+    >>> layer = jaxsparse_torch.Embedding(9, 4)
+    >>> layer(torch.tensor([3, 5])).sum().backward()
+    >>> layer.weight.grad.is_sparse
+    True
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool | None = None,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if sparse is None:
+            sparse = not scale_grad_by_freq
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        super().__init__(num_embeddings, embedding_dim, *options, _weight, _freeze, device, dtype)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool | None = None,
+    ) -> nn.Embedding:
+        """Builds a layer around an existing table, as torch does, but sparse by default.
+
+        Args:
+            embeddings: The table, of shape `[num_embeddings, embedding_dim]`.
+            freeze: Whether the table gets no gradient.
+            padding_idx: An id whose row is never trained, or None.
+            max_norm: If given, rows with a larger norm are scaled down to it when they are read.
+            norm_type: The order of that norm.
+            scale_grad_by_freq: Whether a row's gradient is divided by its frequency in the batch.
+            sparse: Whether the gradient is a sparse tensor. None means wherever it can be.
+
+        Returns:
+            A layer of this class, which uses the memory of `embeddings`.
+        """
+        if sparse is None:
+            sparse = not scale_grad_by_freq
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        return super().from_pretrained(embeddings, freeze, *options)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Returns the table's row for each id, in shape `[*input.shape, embedding_dim]`."""
+        if isinstance(input, Tensor) and input.dim() == 0:
+            # torch's sparse backward pass fails on a lone id.
+            return Embedding.forward(self, input[None])[0]
+        if is_transformed():
+            return super().forward(input)
+        fused = check_tables(self).get("")
+        watch_for_dense_gradient(self, self)
+        if fused and torch.is_grad_enabled() and self._is_covered(fused.param, input):
+            return Rows.apply(fused.param, self._call(fused.param, input, fused))
+        return super().forward(input)
+
+    def score(self, query: Tensor, ids: Tensor) -> Tensor:
+        """Computes `einsum("...d,...kd->...k", query, self(ids))`, without storing a row for each id.
+
+        This is the inner loop of word2vec, node2vec, BPR and sampled softmax. The table's gradient
+        lists each touched row once.
+
+        Args:
+            query: Vectors of shape `[..., embedding_dim]`.
+            ids: The rows to score against each vector, of shape `[..., k]`. The leading axes of the
+                two arguments broadcast.
+
+        Returns:
+            The dot products, of shape `[..., k]`, in the wider of the query's and the table's dtypes.
+
+        >>> layer = jaxsparse_torch.Embedding.from_pretrained(torch.tensor([[1.0, 0], [1, 2]]))
+        >>> layer.score(torch.tensor([[3.0, 4]]), torch.tensor([[0, 1]]))
+        tensor([[ 3., 11.]])
+        """
+        table = self.weight
+        leading = _leading_shape(query, ids, table.shape[-1])
+        dtype = torch.promote_types(query.dtype, table.dtype)
+        compute_dtype = arithmetic_dtype(dtype)
+        if not (
+            not is_transformed()
+            and type(self).forward is Embedding.forward
+            and not has_other_forward_hooks(self)
+            and self._is_covered(table, ids)
+            and lookup.suits_kernels(query)
+            and not torch.overrides.has_torch_function((query,))
+            and compute_dtype is arithmetic_dtype(table.dtype)
+        ):
+            portable.check_ids(ids, table.shape[0])
+            rows = self(ids).to(compute_dtype)
+            return torch.einsum("...d,...kd->...k", query.to(compute_dtype), rows).to(dtype)
+        fused = check_tables(self).get("")
+        watch_for_dense_gradient(self, self)
+        catch_up(self, ids)
+        k, width = ids.shape[-1], table.shape[1]
+        if len(leading) != 1 or query.shape[:-1] != ids.shape[:-1]:
+            query = query.expand(*leading, width).reshape(-1, width)
+            ids = ids.expand(*leading, k).reshape(-1, k)
+        query = lookup.readable_rows(query.to(compute_dtype))
+        scores = Scores.apply(table, query, self._call(table, ids, fused)).to(dtype)
+        return scores if len(leading) == 1 else scores.view(*leading, k)
+
+    def _is_covered(self, table: Tensor, ids: Tensor) -> bool:
+        """Says whether the kernels can look `ids` up. torch raises the errors for invalid calls."""
+        return (
+            is_plain_sparse(self)
+            and lookup.suits_kernels(table)
+            and table.dim() == 2
+            and table.is_contiguous()
+            and lookup.suits_kernels(ids, lookup.INTEGERS)
+            and not torch.overrides.has_torch_function((table, ids))
+            and lookup.has_kernels()
+        )
+
+    def _call(self, table: Tensor, ids: Tensor, fused: FusedTable | None) -> Call:
+        return Call(ids, padding_of(self, table.shape[0]), fused, _rooms.setdefault(self, [1]))
+
+
+def _leading_shape(query: Tensor, ids: Tensor, width: int) -> torch.Size:
+    """Checks the arguments of `score`, and returns the shape to which their leading axes broadcast."""
+    if not query.is_floating_point() or ids.dtype not in lookup.INTEGERS:
+        raise TypeError(
+            f"score got a query of {query.dtype} and ids of {ids.dtype}. The order is "
+            "score(query, ids), with float vectors and int32 or int64 ids."
+        )
+    if query.dim() and ids.dim() and query.shape[-1] == width:
+        first, second = query.shape[:-1], ids.shape[:-1]
+        if first == second:
+            return first
+        if all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False)):
+            return torch.broadcast_shapes(first, second)
+    raise ValueError(
+        f"score got a query of shape {tuple(query.shape)} and ids of shape {tuple(ids.shape)}, but "
+        f"needs [..., {width}] and [..., k], whose leading axes broadcast. For one id a query, pass "
+        "ids[..., None]."
+    )

@@ -1,0 +1,1 @@
+"""Holds what the layers share: choosing between the kernels and torch, and both passes of each."""

@@ -1,0 +1,110 @@
+"""Defines what `Embedding` and `EmbeddingBag` share, and which of their calls the kernels may run."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from .._hooks import Hook
+from .._optimizer.accumulation import guard
+
+
+class Layer(nn.Module):
+    """Makes a subclass of one of torch's embedding layers fusable, scriptable and revertible."""
+
+    def _layers(self) -> Mapping[str, Any]:
+        return {"": self}
+
+    def _label(self, table: str) -> str:
+        return f"The table of {type(self).__name__}({self.extra_repr()})"
+
+    @classmethod
+    def _torch_class(cls) -> type[nn.Module]:
+        """Returns the nearest base class that is not one of jaxsparse's."""
+        return next(c for c in cls.__mro__ if issubclass(c, nn.Module) and not issubclass(c, Layer))
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """Gives `torch.jit.script` torch's own layer, around the same parameters."""
+        if not _is_ours(type(self).forward):
+            return self  # A subclass's own `forward` must not be lost.
+        twin = copy.copy(self)
+        twin.__class__ = self._torch_class()  # type: ignore[assignment]
+        return twin
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch's quantizers give every module a `qconfig`, and then skip the classes that they do not
+        # know, without a word.
+        if name == "qconfig":
+            warnings.warn(
+                f"torch.ao.quantization leaves jaxsparse_torch.{type(self).__name__} unquantized. "
+                "Call jaxsparse_torch.revert(model) before quantizing.",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+
+def is_transformed() -> bool:
+    """Says whether torch is tracing, transforming or faking the model, and must see its operators."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or _compat.is_in_func_transform()
+        or _compat.dispatch_mode_count()
+    )
+
+
+def is_plain_sparse(layer: Any) -> bool:
+    """Says whether a layer's options ask for a plain lookup with a sparse gradient."""
+    return layer.sparse and layer.max_norm is None and not layer.scale_grad_by_freq
+
+
+def padding_of(layer: Any, rows: int) -> int | None:
+    """Returns a layer's `padding_idx`, which may have been set to a negative number, as an id."""
+    padding = layer.padding_idx
+    return padding + rows if padding is not None and padding < 0 else padding
+
+
+def has_other_forward_hooks(layer: nn.Module) -> bool:
+    """Says whether anything but `ExactAdamW.attach` expects `layer` to be called as a module."""
+    return bool(_compat.forward_hooks(layer)) or not all(
+        isinstance(hook, Hook) for hook in _compat.forward_pre_hooks(layer).values()
+    )
+
+
+def must_be_called(layer: nn.Module) -> bool:
+    """Says whether a collection has to call a layer as a module, for its hooks or its `forward`."""
+    forward = type(layer).forward
+    is_plain = forward is nn.EmbeddingBag.forward or _is_ours(forward)
+    return not is_plain or "forward" in vars(layer) or has_other_forward_hooks(layer)
+
+
+def _is_ours(forward: Callable[..., Any]) -> bool:
+    return forward.__module__.startswith("jaxsparse_torch.")
+
+
+def catch_up(layer: nn.Module, ids: Tensor) -> None:
+    """Runs the hooks of `ExactAdamW.attach`, for a lookup that does not call `layer` as a module."""
+    for hook in _compat.forward_pre_hooks(layer).values():
+        if isinstance(hook, Hook):
+            hook(layer, (ids,), {})
+
+
+def watch_for_dense_gradient(layer: Any, owner: Any, table: str = "") -> None:
+    """Arranges one warning if a table that should get sparse gradients gets a dense one.
+
+    Args:
+        layer: The layer that holds the table.
+        owner: The `Fusable` module that names the table in the warning.
+        table: The table's name in `owner`.
+    """
+    weight = _compat.parameters_of(layer).get("weight")
+    if type(weight) is nn.Parameter:
+        hook = guard(weight, protects=False)
+        if not layer.sparse:
+            hook.label = None
+        elif hook.label is None:
+            hook.label = owner._label(table)

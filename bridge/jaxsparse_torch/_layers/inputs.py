@@ -1,0 +1,183 @@
+"""Reduces each form of input that a collection takes to one `Batch`, or names what is wrong with it."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine.lookup import INTEGERS
+from .._tensors.checks import OffsetsError, check_storage
+from .base import is_transformed
+from .pooling import Batch
+from .portable import can_read
+
+
+def is_keyed_jagged(input: object) -> bool:
+    """Recognises TorchRec's `KeyedJaggedTensor`, without importing TorchRec."""
+    return hasattr(input, "weights_or_none") and hasattr(input, "stride_per_key")
+
+
+def from_tensor(
+    ids: Tensor, offsets: Tensor | None, weights: Tensor | None, features: Sequence[str]
+) -> Batch:
+    """Takes flat ids with offsets, or ids of shape `[features, batch, size]`."""
+    count = len(features)
+    _check_ids_and_weights(ids, weights, "input")
+    if offsets is None:
+        if ids.dim() != 3 or ids.shape[0] != count:
+            raise ValueError(
+                f"input has shape {tuple(ids.shape)}, but the {count} features {list(features)} need "
+                f"[{count}, batch, size], or flat ids with offsets, or a dict from feature to ids."
+            )
+        return Batch(ids, None, weights, ids.shape[1], count * ids.shape[1])
+    if not isinstance(offsets, Tensor) or offsets.dtype not in INTEGERS:
+        raise TypeError(f"offsets is {_kind(offsets)}. Pass a tensor of int32 or int64.")
+    if ids.dim() != 1 or offsets.dim() != 1:
+        raise ValueError(
+            f"With offsets, input and offsets must be flat, but their shapes are {tuple(ids.shape)} "
+            f"and {tuple(offsets.shape)}. List the ids feature by feature."
+        )
+    bag_count = offsets.shape[0] - 1
+    if bag_count < 0 or bag_count % count:
+        raise OffsetsError(
+            f"There are {bag_count + 1} offsets, but the {count} features {list(features)} need "
+            f"{count} × batch + 1: the start of each bag, feature by feature, and the end of the last."
+        )
+    batch = Batch(ids, offsets, weights, bag_count // count, bag_count)
+    if can_read(offsets) and offsets[-1].item() != ids.shape[0]:
+        check_offsets(batch, features)
+        raise OffsetsError(
+            f"The last bag of feature {features[-1]!r} ends at {int(offsets[-1])}, but there are "
+            f"{len(ids)} ids. The last of the {count} × batch + 1 offsets must be the number of ids."
+        )
+    return batch
+
+
+def from_dict(
+    ids: Mapping[str, Tensor], weights: Mapping[str, Tensor] | None, features: Sequence[str]
+) -> Batch:
+    """Takes a `[batch, size]` tensor for each feature, and optional weights for some features."""
+    _check_present(features, ids, "input")
+    if weights is not None and not isinstance(weights, Mapping):
+        raise TypeError(
+            "With a dict of ids, per_sample_weights must be a dict from feature to weights."
+        )
+    if unknown := [name for name in weights or () if name not in features]:
+        raise ValueError(
+            f"per_sample_weights has {unknown}, but the features are {list(features)}."
+        )
+    parts = [ids[name] for name in features]
+    for name, part in zip(features, parts, strict=True):
+        _check_ids_and_weights(part, weights.get(name) if weights else None, f"Feature {name!r}")
+        if part.dim() != 2 or part.shape[0] != parts[0].shape[0]:
+            raise ValueError(
+                f"Feature {name!r} has shape {tuple(part.shape)}. Give every feature ids of shape "
+                "[batch, size], with the same batch. For one id a bag, pass ids[:, None]."
+            )
+    size, sizes = parts[0].shape[0], tuple(part.shape[1] for part in parts)
+    flat_weights = None
+    if weights:
+        some = next(iter(weights.values()))
+        given = [
+            weights[name] if name in weights else some.new_ones(part.shape)
+            for name, part in zip(features, parts, strict=True)
+        ]
+        flat_weights = torch.cat([part.flatten() for part in given])
+    flat = torch.cat([part.flatten() for part in parts])
+    bounds = _bounds.__wrapped__ if is_transformed() else _bounds
+    return Batch(flat, bounds(size, sizes, flat.device), flat_weights, size, size * len(parts))
+
+
+def from_keyed_jagged(jagged: Any, features: Sequence[str]) -> Batch:
+    """Takes a `KeyedJaggedTensor`, whose keys may be in any order and include others."""
+    keys = jagged.keys()
+    _check_present(features, keys, "The KeyedJaggedTensor")
+    if jagged.variable_stride_per_key():
+        raise ValueError(
+            "The KeyedJaggedTensor has a batch size for each key, which is not supported. Give every "
+            "key one bag for each sample."
+        )
+    ids, offsets = jagged.values(), jagged.offsets()
+    if can_read(offsets) and 0 <= (end := int(offsets[-1])) < len(
+        ids
+    ):  # TorchRec allows spare room.
+        weights = jagged.weights_or_none()
+        return from_tensor(ids[:end], offsets, None if weights is None else weights[:end], keys)
+    return from_tensor(ids, offsets, jagged.weights_or_none(), keys)
+
+
+def check_offsets(batch: Batch, inputs: Sequence[str]) -> None:
+    """Raises `ValueError`, naming the feature, unless the offsets rise from 0 to at most the ids."""
+    offsets, size = batch.offsets, batch.ids.numel()
+    if offsets is None or not can_read(offsets):
+        return
+    faults = (offsets.diff(prepend=offsets.new_zeros(1)) < 0) | (offsets > size)
+    faults[0] = offsets[0] != 0
+    if faults.any():
+        place = int(faults.nonzero()[0])
+        name = inputs[min(max(place - 1, 0) // max(batch.size, 1), len(inputs) - 1)]
+        raise OffsetsError(
+            f"offsets[{place}] is {int(offsets[place])}, in the bags of feature {name!r}. The offsets "
+            f"must start at 0, never decrease, and not pass the {size} ids. If these are the bags' "
+            "lengths, pass a zero followed by lengths.cumsum(0)."
+        ) from None
+
+
+def split(batch: Batch, input: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns one input's ids, its `size + 1` offsets or None, and its weights or None."""
+    ids, offsets, weights = batch.ids, batch.offsets, batch.weights
+    if offsets is None:
+        return ids[input], None, None if weights is None else weights[input]
+    bounds = offsets[input * batch.size : (input + 1) * batch.size + 1]
+    places = torch.arange(bounds[0].item(), bounds[-1].item(), device=ids.device)
+    return (
+        ids[places],
+        (bounds - bounds[0]).to(ids.dtype),
+        None if weights is None else weights[places],
+    )
+
+
+@functools.lru_cache(16)
+def _bounds(batch: int, sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    """Returns the offsets for features that each have `batch` bags of one of `sizes`."""
+    lengths = torch.tensor(sizes, device=device).repeat_interleave(batch)
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def _check_present(features: Sequence[str], keys: Any, what: str) -> None:
+    if missing := list(itertools.filterfalse(keys.__contains__, features)):
+        raise MissingFeatureError(
+            f"{what} lacks the features {missing}, and has {list(keys)}. Give ids for every feature, "
+            "with empty bags where a sample has none."
+        )
+
+
+class MissingFeatureError(ValueError, KeyError):
+    """Reports a feature that the input lacks. TorchRec raises `KeyError` for one."""
+
+    __str__ = ValueError.__str__
+
+
+def _check_ids_and_weights(ids: object, weights: object, what: str) -> None:
+    if not isinstance(ids, Tensor) or ids.dtype not in INTEGERS:
+        raise TypeError(f"{what} is {_kind(ids)}. Pass ids as a tensor of int32 or int64.")
+    if not is_transformed():
+        check_storage(ids, what)
+    if weights is None:
+        return
+    if not isinstance(weights, Tensor) or not weights.is_floating_point():
+        raise TypeError(f"{what} has weights that are {_kind(weights)}. Pass a float tensor.")
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"{what} has shape {tuple(ids.shape)}, but its weights have shape {tuple(weights.shape)}. "
+            "Give one weight for each id."
+        )
+    if not is_transformed():
+        check_storage(weights, "per_sample_weights")
+
+
+def _kind(x: object) -> str:
+    return f"a tensor of {x.dtype}" if isinstance(x, Tensor) else f"a {type(x).__name__}"

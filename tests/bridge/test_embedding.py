@@ -1,0 +1,233 @@
+"""Compares Embedding, its scores, `convert` and `revert` with torch's own layers."""
+
+import copy
+import pickle
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.ao import quantization
+
+import jaxsparse_torch as ours
+from tests.bridge.helpers import assert_equal
+from tests.bridge.layers import batch, collection, loss_of
+from tests.helpers import EXAMPLES
+
+close = torch.testing.assert_close
+IDS = torch.tensor([[1, 1, 4], [0, 2, 9]])
+
+
+def einsum(layer, query, ids):
+    return torch.einsum("...d,...kd->...k", query, layer(ids))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("fused", [False, True])
+def test_generated_lookups_and_scores_take_torchs_step(native, fused):
+    for number in range(6 * EXAMPLES):
+        rng = random.Random(number)
+        torch.manual_seed(number)
+        dtype = rng.choice([torch.float32, torch.float64, torch.bfloat16, torch.float16])
+        rows, width = rng.choice([1, 7, 3_000]), rng.choice([1, 5, 16, 40, 64, 100, 128])
+        layer = ours.Embedding(rows, width, rng.choice([None, 0]), dtype=dtype)
+        nn.init.normal_(layer.weight, std=width**-0.5)  # The padding row too, which is still read.
+        oracle = ours.revert(copy.deepcopy(layer)).double()
+        shapes = [
+            ((), ()),
+            ((9,), (9,)),
+            ((300,), (300,)),
+            ((2, 3), (2, 3)),
+            ((4, 1), (3,)),
+            ((5,), ()),
+        ]
+        first, second = rng.choice(shapes)
+        centres = torch.randint(rows, first, dtype=rng.choice([torch.int32, torch.int64]))
+        ids = torch.randint(rows, (*second, rng.choice([1, 2, 20])))
+        optimizers = [
+            module.SGD(x.parameters(), lr=0.5)
+            for module, x in ((ours, layer), (torch.optim, oracle))
+        ]
+        if fused:
+            optimizers[0].fuse(layer)
+        else:  # torch would add the two lookups' gradients in half precision.
+            layer.weight.grad_dtype = torch.promote_types(dtype, torch.float32)
+        results = layer.score(layer(centres), ids), einsum(oracle, oracle(centres[None])[0], ids)
+        for scores, optimizer in zip(results, optimizers, strict=True):
+            loss_of(scores).backward(), optimizer.step()
+        error = torch.finfo(dtype).eps * (3 if dtype.itemsize == 2 else 100)
+        for actual, expected in results, (layer.weight, oracle.weight):
+            assert actual.dtype == dtype
+            scale = max(float(expected.detach().abs().max()), ids.numel() ** 0.5)
+            close(actual.double(), expected, rtol=0, atol=error * scale, msg=f"case {number}")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"sparse": False}, {"max_norm": 1.0}, {"scale_grad_by_freq": True}]
+)
+def test_scores_are_torchs_with_any_option(backend, options):
+    layer = ours.Embedding(10, 4, **options)
+    oracle, found = ours.revert(copy.deepcopy(layer)), []
+    for own, score in (layer, ours.Embedding.score), (oracle, einsum):
+        query = torch.arange(8.0).view(4, 2).T.requires_grad_()
+        loss_of(scores := score(own, query, IDS)).backward()
+        found.append((scores, query.grad, own.weight.grad.to_dense(), own.weight.grad.layout))
+    close(found[0][:3], found[1][:3])
+    assert found[0][3] == found[1][3]
+
+
+def test_scoring_stores_no_row_for_an_id(native):
+    layer = ours.Embedding(50, 64)
+    query, ids = torch.randn(100, 64, requires_grad=True), torch.randint(50, (100, 40))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        layer.score(query, ids).square().sum().backward()
+    largest = max(event.cpu_memory_usage for event in profile.events())
+    assert query.nbytes <= largest < ids.numel() * 64 * 4 / 5
+
+
+def test_a_fused_query_and_ids_may_be_refilled_after_backward(native):
+    layer = ours.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False)
+    optimizer, query, ids = (
+        ours.SGD(layer.parameters(), lr=1),
+        torch.tensor([[2.0]]),
+        torch.tensor([[0, 2]]),
+    )
+    optimizer.fuse(layer)
+    slope = torch.ones(1, 2, 1)
+    layer.score(query, ids).sum().backward(), layer(ids).backward(slope)
+    query.fill_(9), ids.fill_(1), slope.fill_(9), optimizer.step()
+    assert layer.weight.flatten().tolist() == [-3, 0, -3]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_penalty_on_the_gradient_of_scores_is_differentiated(native, fused):
+    layer = ours.Embedding(10, 4, padding_idx=1)
+    oracle, found = ours.revert(copy.deepcopy(layer)), []
+    oracle.sparse = False
+    if fused:
+        ours.SGD(layer.parameters()).fuse(layer)
+    for own, score in (layer, ours.Embedding.score), (oracle, einsum):
+        shift = torch.ones(2, 4, requires_grad=True)
+        value = score(own, own(IDS[:, 2]) * shift, IDS).square().sum()
+        (grad,) = torch.autograd.grad(value, own.weight, create_graph=True)
+        found.append(torch.autograd.grad(grad.to_dense().square().sum(), shift))
+    close(*found)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("args", "error", "message"),
+    [
+        ((torch.ones(2, 4), IDS + 1), IndexError, "id 10.*10 rows"),
+        ((torch.ones(2, 4), IDS - 2**32), IndexError, "id -4294967295"),
+        ((torch.ones(2, 5), IDS), ValueError, "needs \\[..., 4\\]"),
+        ((torch.ones(3, 4), IDS), ValueError, "broadcast"),
+        ((IDS, torch.ones(2, 4)), TypeError, "The order is"),
+    ],
+)
+def test_bad_scores_are_named(backend, args, error, message):
+    with pytest.raises(error, match=message):
+        ours.Embedding(10, 4).score(*args)
+
+
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+def test_each_layer_works_under_torchs_modes(name):
+    layer = nn.utils.skip_init(getattr(ours, name), 10, 4)
+    nn.init.normal_(layer.weight)
+    expected = ours.revert(copy.deepcopy(layer))(IDS)
+    close(torch.jit.script(layer)(IDS), expected)
+    close(torch.export.export(layer, (IDS,)).module()(IDS), expected)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(layer(IDS), FakeTensor)
+    assert type(layer) is getattr(ours, name) and layer.sparse
+
+
+def test_scores_and_flat_batches_can_be_exported():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bags, self.words = collection(), ours.Embedding(10, 59)
+
+        def forward(self, ids, offsets):
+            return self.words.score(self.bags(ids, offsets)[:2], IDS)
+
+    model = Model()
+    args = batch(model.bags)
+    close(torch.export.export(model, args).module()(*args), model(*args))
+
+
+class Initialised(nn.Embedding):
+    def width(self):
+        return self.embedding_dim
+
+
+class Scaled(nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+def third_party():
+    shared = nn.Embedding(10, 4)
+    layers = {
+        "shared": shared,
+        "again": nn.Sequential(shared),
+        "bag": nn.EmbeddingBag(10, 4, sparse=True),
+        "max": nn.EmbeddingBag(10, 4, mode="max"),
+        "subclass": Initialised(10, 4),
+        "own forward": Scaled(10, 4),
+    }
+    return nn.ModuleDict(layers)
+
+
+def test_convert_and_revert_keep_parameters_outputs_and_subclasses():
+    model = third_party()
+    params, before = list(model.parameters()), copy.deepcopy(model)
+    assert ours.convert(ours.convert(model)) is model
+    for own in model, pickle.loads(pickle.dumps(model)), copy.deepcopy(model):
+        converted = {n for n, x in own.items() if isinstance(x, ours.Embedding | ours.EmbeddingBag)}
+        assert converted == {"shared", "bag", "max", "subclass"}
+        assert own["again"][0] is own["shared"] and own["subclass"].width() == 4
+        for name, layer in own.items():
+            close(result := layer(IDS), before[name](IDS))
+            result.sum().backward()
+        assert [p.grad.is_sparse for p in own.parameters()] == [True, True, False, True, False]
+    assert ours.revert(model) is model
+    assert list(map(id, model.parameters())) == list(map(id, params))
+    assert repr(model) == repr(before)
+    assert [type(x) for x in model.modules()] == [type(x) for x in before.modules()]
+    assert_equal(model.state_dict(), before.state_dict())
+
+
+def quantized(model):
+    config = quantization.float_qparams_weight_only_qconfig
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*deprecated")
+        return quantization.quantize_dynamic(model, {nn.EmbeddingBag: config})
+
+
+def test_quantizing_names_revert_and_works_after_it():
+    model = ours.convert(
+        nn.Sequential(nn.EmbeddingBag(10, 8, mode="sum", include_last_offset=True))
+    )
+    with pytest.warns(UserWarning, match="EmbeddingBag unquantized.*revert"):
+        quantized(model)
+    layer = quantized(ours.revert(model))[0]
+    args = IDS.flatten(), torch.tensor([0, 3, 6])
+    assert layer.weight().is_quantized
+    close(layer(*args), model[0](*args), rtol=0, atol=0.05)
+
+
+def test_a_collection_serves_its_quantized_layers():
+    layers = {name: ours.EmbeddingBag(9, 8, mode="sum", include_last_offset=True) for name in "ab"}
+    bags = ours.EmbeddingBagCollection(layers)
+    served, args = quantized(ours.revert(bags)), batch(bags)
+    assert not list(served.parameters())
+    close(served(*args), bags(*args), rtol=0, atol=0.05)
+
+
+def test_a_reverted_collection_keeps_its_numbers():
+    bags = ours.convert(collection())
+    args = batch(bags)
+    assert_equal(bags(*args), ours.revert(bags)(*args))
