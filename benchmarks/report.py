@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from .workloads import POOLED, SIX
+from .workloads import SIX
 
 Group = dict[str, dict[str, Any]]  # workload -> contender -> timing
 _COLOURS = {
@@ -20,7 +20,7 @@ _COLOURS = {
     "floor": "0.75",
 }
 _COLOURS |= {"torch": "C3", "dense": "C5", "one call": "C0", "two calls": "C9", "plain": "C4"}
-_COLOURS |= {"rows": "C7", "raw ids": "C0"}
+_COLOURS |= {"rows": "C7", "raw ids": "C0", "fused": "C0", "grad": "C2", "loss": "0.75"}
 
 
 def speedup(timings: dict[str, Any], name: str, baseline: str | None = None) -> float:
@@ -55,8 +55,10 @@ def _ratios(group: Group) -> str:
         [w, f"{t[baseline]['median_ms']:.2f}", *(cell(t, n) for n in others)]
         for w, t in group.items()
     ]
-    for six in (six for six in (SIX, POOLED) if all(w.name in group for w in six)):
-        means = (statistics.geometric_mean(speedup(group[w.name], n) for w in six) for n in others)
+    # A group's mean covers its six workloads, and not an extra one that follows them.
+    six = list(group.values())[:6]
+    if len(six) == 6 and (len(group) == 6 or all(workload.name in group for workload in SIX)):
+        means = (statistics.geometric_mean(speedup(t, name) for t in six) for name in others)
         rows.insert(
             len(six),
             ["**geometric mean**", "", *(f"**{m:.{1 if m >= 1 else 3}f}×**" for m in means)],

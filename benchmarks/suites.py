@@ -14,21 +14,36 @@ import jax.numpy as jnp
 
 import jaxsparse
 
-from . import floor, frameworks, id_maps, jax_steps, models, pooled_steps, readme_steps, torch_steps
+from . import (
+    floor,
+    frameworks,
+    id_maps,
+    jax_steps,
+    layers,
+    models,
+    pooled_steps,
+    readme_steps,
+    torch_steps,
+)
 from .measure import Contender, race
 from .workloads import (
     BATCH_SWEEP,
     CAPACITY_SWEEP,
     HISTORY,
     MANY,
+    MANY_SMALL,
+    MANY_SMALL_ODD_WIDTHS,
     OTHER_SHAPES,
     POOLED,
+    POOLED_ODD_WIDTHS,
     RECSYS,
+    SCORING,
     SHARDED,
     SIX,
     STREAM,
     TABLE_SWEEP,
     Batch,
+    Features,
     Workload,
 )
 
@@ -96,6 +111,48 @@ def pooled_adam(rounds: int) -> Iterator[Result]:
     for workload in POOLED:
         timings = _pooled_race("adam", workload, ["one call", "two calls"], max(rounds // 2, 1))
         yield "pooled adam", workload.name, timings
+
+
+def _collection_races(
+    group: str,
+    workloads: Iterable[Features],
+    rounds: int,
+    build: Callable[[Features, layers.Inputs, str], Contender] = layers.collection,
+) -> Iterator[Result]:
+    """Races a collection, fused and with ordinary gradients, against FBGEMM if that is installed."""
+    kinds = ["fbgemm", "fused", "grad"] if torch_steps.HAS_FBGEMM else ["grad", "fused"]
+    kinds += ["loss"] * (build is layers.collection)
+    for workload in workloads:
+        inputs = layers.Inputs.of(workload)
+        yield group, workload.name, _race({k: build(workload, inputs, k) for k in kinds}, rounds)
+
+
+def collection(rounds: int) -> Iterator[Result]:
+    """Races `EmbeddingBagCollection` on the six pooled workloads."""
+    return _collection_races("collection", map(Features.of, POOLED), rounds)
+
+
+def many_tables(rounds: int) -> Iterator[Result]:
+    """Races `EmbeddingBagCollection` on the many small tables of a recommender."""
+    return _collection_races("many tables", MANY_SMALL, rounds)
+
+
+def odd_widths(rounds: int) -> Iterator[Result]:
+    """Repeats the races of `collection` and `many_tables` at widths that are no power of two."""
+    yield from _collection_races("collection, odd widths", POOLED_ODD_WIDTHS, rounds)
+    yield from _collection_races("many tables, odd widths", MANY_SMALL_ODD_WIDTHS, rounds)
+
+
+def dlrm(rounds: int) -> Iterator[Result]:
+    """Races a whole DLRM, whose MLPs cost the same whichever module holds its tables."""
+    return _collection_races("DLRM", MANY_SMALL[0:3:2], rounds, layers.dlrm)
+
+
+def scores(rounds: int) -> Iterator[Result]:
+    """Races `Embedding.score` against torch's `Embedding` and `SparseAdam`."""
+    for workload in SCORING:
+        contenders = {kind: layers.scoring(workload, kind) for kind in ("torch", "fused", "grad")}
+        yield "scores", workload.name, _race(contenders, max(rounds // 2, 1))
 
 
 def shapes(rounds: int) -> Iterator[Result]:
@@ -198,6 +255,11 @@ SUITES: dict[str, Callable[[int], Iterator[Result]]] = {
         readme,
         pooled,
         pooled_adam,
+        collection,
+        many_tables,
+        odd_widths,
+        dlrm,
+        scores,
         shapes,
         options,
         optimizers,

@@ -1,6 +1,7 @@
 """Defines the shapes that are timed, and draws random batches for them."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -100,4 +101,102 @@ OTHER_SHAPES = (
     _pooled("8 tables", [200_000] * 8, 16, 1_024, 3),
     _pooled("small batch", [1_000_000], 64, 128, 10),
     _pooled("10x history", [1_000_000], 64, 20_480, 20),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """Describes tables of one width, each of which is read by one feature.
+
+    Attributes:
+        name: The workload's name in reports.
+        rows: The number of rows of each table.
+        width: The width of every table.
+        bags: The batch size.
+        sizes: The number of ids in a bag, for each table.
+        zipf: Whether ids follow a Zipf law, and not a uniform one.
+    """
+
+    name: str
+    rows: tuple[int, ...]
+    width: int
+    bags: int
+    sizes: tuple[int, ...]
+    zipf: bool = True
+
+    @classmethod
+    def of(cls, pooled: Workload) -> "Features":
+        """Returns the tables and batch of a pooled workload."""
+        assert pooled.bag is not None
+        sizes = (pooled.bag,) * len(pooled.rows)
+        return cls(
+            pooled.name, pooled.rows, pooled.width, pooled.ids // pooled.bag, sizes, pooled.zipf
+        )
+
+    def draw_ids(self) -> np.ndarray:
+        """Returns a row of flat ids for each batch, table by table."""
+        rng = np.random.default_rng(0)
+        tables = [
+            Workload(self.name, (rows,), self.width, self.bags * size, self.zipf).draw_ids(
+                rng, rows
+            )
+            for rows, size in zip(self.rows, self.sizes, strict=True)
+        ]
+        return np.concatenate(tables, axis=1)
+
+
+# The numbers of distinct values of the 26 categorical features in Criteo's Kaggle data, capped.
+_CRITEO = tuple(min(rows, 200_000) for rows in (
+    1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194,
+    27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572,
+))  # fmt: skip
+_ONE_HOT = (1,) * 26
+# The six largest tables get several ids a bag.
+_MULTI_HOT = tuple({2: 3, 3: 5, 11: 8, 15: 10, 20: 15, 23: 20}.get(i, 1) for i in range(26))
+MANY_SMALL = (
+    Features("Criteo, 512", _CRITEO, 32, 512, _ONE_HOT),
+    Features("Criteo, 4096", _CRITEO, 32, 4_096, _ONE_HOT),
+    Features("multi-hot, 512", _CRITEO, 32, 512, _MULTI_HOT),
+    Features("multi-hot, 4096", _CRITEO, 32, 4_096, _MULTI_HOT),
+    Features("8 tables", (50_000,) * 8, 16, 256, (4,) * 8),
+    Features("100 tables", (20_000,) * 100, 16, 256, (4,) * 100),
+)
+
+
+def _at_widths(workloads: Iterable[Features], *widths: int) -> tuple[Features, ...]:
+    return tuple(
+        dataclasses.replace(workload, name=f"{workload.name}, width {width}", width=width)
+        for workload, width in zip(workloads, widths, strict=True)
+    )
+
+
+POOLED_ODD_WIDTHS = _at_widths(map(Features.of, POOLED), 72, 100, 40, 48, 56, 20)
+MANY_SMALL_ODD_WIDTHS = _at_widths(MANY_SMALL, 40, 20, 24, 36, 12, 20)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """Describes `queries` rows of one table, each scored against `scored` rows of another."""
+
+    width: int
+    scored: int
+    queries: int = 4_096
+    rows: int = 200_000
+
+    @property
+    def name(self) -> str:
+        """Returns the workload's name in reports."""
+        return f"{self.scored} rows, width {self.width}"
+
+    def draw_ids(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Returns each batch's Zipf ids: those of the queries, and those scored against each."""
+        ids = Workload(self.name, (self.rows,), self.width, self.queries * (1 + self.scored))
+        drawn = ids.draw_ids(np.random.default_rng(0), self.rows).reshape(BATCHES, self.queries, -1)
+        return [(batch[:, 0].copy(), batch[:, 1:].copy()) for batch in drawn]
+
+
+SCORING = tuple(
+    Scoring(width, scored)
+    for scored, widths in ((2, (64, 100)), (5, (40, 128)), (20, (48, 128)))
+    for width in widths
 )
