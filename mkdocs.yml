@@ -40,6 +40,8 @@ nav:
       - frameworks/equinox.md
       - frameworks/keras.md
       - torch.md
+      - torch-layers.md
+      - torchrec.md
       - frameworks/lightning.md
       - frameworks/transformers.md
   - Guides:
