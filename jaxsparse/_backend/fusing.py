@@ -1,7 +1,7 @@
 """Fuses `tx.update` and `apply_updates` into one pass when nothing else reads the update.
 
 optax takes a step in two calls: `tx.update` returns an update, and `apply_updates` adds it to the
-parameters. A sparse update has room for one row for each id of the batch. A large update falls out
+parameters. A sparse update is a buffer with a row for each id of the batch. A large one falls out
 of the cache between the two calls, and above 32 MB glibc maps fresh memory for it in every step,
 which can double the step's time. On a mesh, any update has to be sent to every device. One kernel
 call that steps each row and writes it straight into the table has none of these costs.
@@ -11,8 +11,9 @@ caller may scale it, or log its norm. So the choice is put off, in three stages.
 
 1. `step_with_fused_results` traces the step twice, as two passes and as one, and binds a primitive
    that holds both programs. The primitive returns the updates, the new parameters and the new state.
-2. Each update carries its table's new parameters along, as a `FusedResult`. When the unchanged
-   update is added to that same table, the addition returns those parameters and reads no update.
+2. Each update carries its table's new parameters along, as a `FusedResult`. When
+   `apply_updates` adds the update to that same table, it returns those parameters and reads no update.
+   Scaling or otherwise changing an update makes a new `SparseRows`, which carries no such result.
 3. When JAX removes dead code, it tells the primitive which of its results are used. If all the new
    parameters are and no update is, the primitive keeps the one-pass program. Otherwise it keeps the
    two-pass program, less whatever is unused.
@@ -42,7 +43,8 @@ from .job import Job, Result
 from .mesh import mesh_of
 from .sharding import operations
 
-# For smaller updates, a second pass costs too little to repay tracing the step twice unasked.
+# Below this size, and off a mesh, a step is fused only under `request_fusing`. The saving would not
+# repay tracing the step twice.
 LARGE_BYTES = 4 << 20
 
 
@@ -76,7 +78,7 @@ class _Request(NamedTuple):
 
 
 # optax's wrappers are closures that forward only their own arguments, so a context variable is the
-# only way for `apply_gradients` to reach the rules inside them.
+# only way for `jaxsparse.apply_gradients` to reach this package's optimizers inside them.
 _request: contextvars.ContextVar[_Request | None] = contextvars.ContextVar("request", default=None)
 
 
@@ -105,7 +107,7 @@ def step_with_fused_results(
     """Runs jobs that return their updates, and prepares to fuse them where that is worthwhile.
 
     Args:
-        jobs: One job for each table, with the output "update".
+        jobs: One optimizer step for each table, each with `output="update"`.
         params: Each job's table, or None if the optimizer was not given the parameters.
 
     Returns:
@@ -115,8 +117,8 @@ def step_with_fused_results(
     seeds = _seeds_if_fusing(jobs, tables) if jobs and len(tables) == len(jobs) else None
     if seeds is None:
         return [(result, None) for result in operations.step(jobs)]
-    # jit keeps any constants inside the programs. It gets new function objects, since it would
-    # otherwise reuse a trace that was made for another CPU back end.
+    # The primitive holds a jaxpr without constants, and jit keeps any constants in an inner one. jit
+    # gets new function objects, or it would reuse a trace after JAXSPARSE_CPU_BACKEND has changed.
     two_passes, one_pass = (jax.jit(functools.partial(f)) for f in (_two_passes, _one_pass))
     operands = list(jobs), tables, seeds
     unfused, shapes = jax.make_jaxpr(two_passes, return_shape=True)(*operands)
@@ -148,6 +150,7 @@ def _seeds_if_fusing(jobs: Sequence[Job], tables: list[Array]) -> list[Array | N
 def _two_passes(jobs: list[Job], tables: list[Array], seeds: list[Array | None]) -> Tree:
     """Returns the updates, the new tables and the new state, computing the updates first."""
     results = operations.step(jobs)
+    # A job without a rule adds its input to the table.
     new_tables, _ = _one_pass([Job(result.update) for result in results], tables, seeds)
     return [result.update for result in results], new_tables, [result.state for result in results]
 
@@ -179,7 +182,7 @@ def _run(*leaves: Array, jaxpr: Program, fused: _Hidden | None) -> list[Array]:
 
 def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Chooses between the two programs, given which results are used. The choice is final."""
-    eqn: JaxprEqn = rest[-1]  # JAX 0.12 first says which refs are live, and a step has none.
+    eqn: JaxprEqn = rest[-1]  # JAX 0.12 passes the liveness of refs first. A step has no refs.
     if not any(used):
         return [False] * len(eqn.invars), None
     jaxpr, wanted = eqn.params["jaxpr"], used
@@ -188,7 +191,8 @@ def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn 
         # The results are the ids and values of each update, then the new tables, then the state.
         update_leaves = len(used) - len(fused.outvars)
         updates_used, rest_used = used[:update_leaves], used[update_leaves:]
-        if not any(updates_used) and all(rest_used[: update_leaves // 2]):
+        table_count = update_leaves // 2
+        if not any(updates_used) and all(rest_used[:table_count]):
             jaxpr, wanted = fused, rest_used
     live, inputs = partial_eval.dce_jaxpr(jaxpr, wanted)
     return inputs, eqn.replace(

@@ -14,8 +14,8 @@ their old state is put back, and their updates are cleared.
 In both cases the state is just that of the wrapped optimizer, so a run can change the frozen rows
 at any step and carry on with the same state.
 
-**`exact_adamw`** needs more, because it does change unlisted rows, only later. Its state has a
-*record* for each row of the steps that are pending, and `catch_up(params, state)` applies them.
+**`exact_adamw`** is the exception. It postpones the decay and momentum steps of unlisted rows. Its
+state has, for each row, a *record* of those pending steps, and `catch_up(params, state)` applies them.
 `catch_up` is not given the optimizer, so only the state can tell it which rows are frozen. Their
 records are therefore marked as *paused*.
 
@@ -51,21 +51,21 @@ from .._rows import SparseRows, is_sparse
 from .._types import Params, State, Tree, TreeDef, Updates
 from .leaves import ChosenTable, chosen_tables
 
-# The tables that have flags, by position among the parameters' leaves. The field `given` holds a
-# table's flags: a vector with one boolean for each row, which is true if the row is frozen.
+# The tables that the user named, by position among the parameters' leaves. The field `given` holds
+# the user's *flags* for a table: one boolean for each row, which is true if the row is frozen.
 Tables = dict[int, ChosenTable]
 
 
 def freeze_rows(tx: optax.GradientTransformation, frozen: Tree) -> SparseTransformation:
     """Wraps a transformation so that some rows do not train.
 
-    The frozen rows and their optimizer state stay bit for bit the same, and add to no norm. Wrap
-    the whole chain, since clipping outside the wrapper would still count their gradients. With
+    The frozen rows and their optimizer state stay bit for bit the same, and count towards no norm.
+    Wrap the whole chain, since clipping outside the wrapper would still count their gradients. With
     sparse gradients, a step's cost still follows the batch and not the table. To change which rows
     are frozen, wrap `tx` again and carry on with the same state.
 
     Args:
-        tx: The transformation. A stock optax transformation is passed through `lift`.
+        tx: The transformation. A stock optax one is wrapped in `lift`, to take sparse gradients.
         frozen: A tree like the parameters, or a function of the parameters that returns one. At a
             table it has one boolean for each index of the first axis, true for a frozen row.
             Elsewhere it has `None`.
@@ -85,8 +85,8 @@ def freeze_rows(tx: optax.GradientTransformation, frozen: Tree) -> SparseTransfo
     inner = lift_if_needed(tx)
 
     def init(params: Params) -> State:
-        # `row_state` traces `init` with altered row counts, to learn which state belongs to which
-        # table. So the number of flags cannot be checked here, and `update` checks it.
+        # `row_state` traces `init` with other table lengths, to see which state arrays change size
+        # with each table. So the number of flags cannot be checked here, and `update` checks it.
         tables, state = _flags(frozen, params), inner.init(params)
         key = _key_for(tables, state)
         return {key: _paused(inner, params, state, tables)} if key else state
@@ -165,7 +165,9 @@ def _step(
         if (array := by_path.get(path)) is None:
             return new
         old = pairs[array.place][1]
-        return old if new is step_state[array.place] else _where(dense[array.table].given, old, new)
+        if new is step_state[array.place]:  # The optimizer returned this array untouched.
+            return old
+        return _where(dense[array.table].given, old, new)
 
     # The update that changes no bit is -0.0, since adding 0.0 would turn a weight of -0.0 into 0.0.
     return _masked(updates, flags, -0.0), jax.tree.map_with_path(restored, state)
@@ -181,10 +183,11 @@ def _masked(tree: Tree, flags: dict[KeyPath, Array], value: float) -> Tree:
             return leaf  # The wrapped transformation reports this mismatch of shapes.
         if not is_sparse(leaf):
             return _where(flags[path], value, leaf)
-        entries = leaf._cheapest_entries()
-        # An id may count along several leading axes, while the flags run along the first alone.
+        entries = leaf._cheapest_entries()  # These need not be summed by row yet.
+        # An id may be a flat index into several leading axes, while the flags cover the first alone.
         rows = entries.ids // max(math.prod(leaf.shape[1 : leaf._sparse_ndim]), 1)
         ids = jnp.where(_backend.take(flags[path], (rows,)), -1, entries.ids)
+        # `summed` promises that padding comes last, which the new padding does not.
         return SparseRows._from_entries(
             dataclasses.replace(entries, ids=ids, summed=False), leaf.shape
         )
@@ -233,10 +236,10 @@ def _paused(tx: SparseTransformation, params: Params, state: State, tables: Tabl
     structure: TreeDef
     leaves, structure = jax.tree.flatten(state)
     for array in row_state(tx, params, state, with_rows):
-        if array.records_of:
+        if array.records_of:  # This is the state that owns the array, if the array holds records.
             records = leaves[array.place]
-            # Going through ids fits the flags to the records even while `init` is traced with
-            # altered row counts.
+            # The flags are rebuilt from ids, so that they are as long as the records even while `init`
+            # is traced with other table lengths.
             frozen = np.flatnonzero(tables[array.table].given if array.table in tables else False)
             flags = along_rows(jnp.asarray(np.isin(np.arange(len(records)), frozen)), records)
             leaves[array.place] = array.records_of.pause_rows(records, flags)

@@ -12,8 +12,12 @@ is *catching up*. One training step goes as follows.
   explains how.
 
 Whatever uses the whole table catches up every row first: saving, copying, loading, or a step with a
-dense gradient. staleness.py warns when a table was read or changed without a catch-up. Most private
-methods of the class fill in the stages of `NamedOptimizer`, in _optimizer/named.py.
+dense gradient. staleness.py warns when a table was read or changed without a catch-up.
+
+`state["lagging"]` counts the steps since every row was last up to date. The step itself is inherited
+from `NamedOptimizer`, in _optimizer/named.py, which calls the methods here in this order. To plan each
+parameter it calls `_complete_state`, `_sparse_step` and `_job`, and then `_review` for all of them. After
+the sparse steps are written, it calls `_step_dense` and `_after_sparse_steps`.
 """
 
 import functools
@@ -42,7 +46,7 @@ from .staleness import EDITED, Monitor, Sample, version_of
 
 _Hook = Hook  # Pickled models may refer to the class by this module and name.
 
-# Added to a parameter's number, so that a catch-up and a step round with different random bits.
+# Added to a parameter's index when seeding stochastic rounding, so that a catch-up and a step differ.
 _CATCH_UP_STREAM = 2**23
 _NO_PER_ROW_COUNT = (
     "ExactAdamW does not support per_row_count=True: dense AdamW steps every row at every step, so "
@@ -59,8 +63,8 @@ class ExactAdamW(AdamW):
     changing a table in any other way. The optimizer warns if a gradient comes from rows with
     pending steps, or if it sees that such rows were changed.
 
-    The arguments are those of `AdamW`, but β1² must be below β2, and `amsgrad` and `per_row_count`
-    are refused. Schedulers may change the rate and the betas at any step.
+    The arguments are those of this package's `AdamW`, but β1² must be below β2, and `amsgrad` and
+    `per_row_count` are refused. Schedulers may change the rate and the betas at any step.
 
     >>> table = torch.nn.Embedding.from_pretrained(torch.ones(2, 1), freeze=False, sparse=True)
     >>> optimizer = jaxsparse_torch.ExactAdamW(table.parameters(), lr=0.5, weight_decay=0.5)
@@ -71,13 +75,13 @@ class ExactAdamW(AdamW):
     0.75
     """
 
-    _REPEATS = False
+    _REPEATS = False  # Each table has its own history, so every step is planned afresh.
 
     def attach(self, model: nn.Module) -> Attachment:
         """Hooks `model` so that its lookups and its `state_dict` see rows that are up to date.
 
         The optimizer's `state_dict` then catches up too, so the two checkpoints agree whichever is
-        taken first. So does copying or pickling the model or the optimizer. In a copy of the model
+        taken first. Copying or pickling either one also catches up. In a copy of the model
         the hooks do nothing, so attach the copy to its own optimizer.
 
         Args:
@@ -97,7 +101,7 @@ class ExactAdamW(AdamW):
                 hook = Hook(self._before_saving, functools.partial(self._before_copying, module))
                 handles.append(module.register_state_dict_pre_hook(hook))
                 handles.append(module.register_load_state_dict_pre_hook(Hook(self._before_loading)))
-                # Copying the hook triggers a catch-up, which must precede the copy of the weights.
+                # `deepcopy` and pickle catch up when they reach the hook, so the weights must come later.
                 _compat.copy_parameters_last(module)
         return Attachment(handles, self.catch_up)
 
@@ -113,7 +117,7 @@ class ExactAdamW(AdamW):
         return Monitor()
 
     def __getstate__(self) -> dict[str, Any]:
-        # Copying an attached model catches up, so a copy of the optimizer made just before must too.
+        # Catch up now, or this copy would keep pending steps that a copy of the model then applies.
         if any(isinstance(hook, Hook) for hook in _compat.state_dict_pre_hooks(self).values()):
             for _, _, param in self._numbered():
                 self._catch_up(param, None, keep_version=True)
@@ -148,7 +152,7 @@ class ExactAdamW(AdamW):
         """Applies pending steps to the weights that `module.load_state_dict` is about to replace.
 
         Otherwise those steps would act on the loaded weights. The monitor has a snapshot of each
-        table whose pending steps were taken by this optimizer. Any other table is skipped: its
+        table whose pending steps this optimizer recorded. Any other table is skipped: its
         pending steps came with a loaded optimizer state, and belong to the incoming weights.
         """
         for param in module.parameters(recurse=False):
@@ -158,7 +162,7 @@ class ExactAdamW(AdamW):
     def _before_replacing(self, param: Tensor, saved: State) -> None:
         """Applies the pending steps of a state that `load_state_dict` is about to discard.
 
-        There are two exceptions. If `saved` has pending steps, it expects the weights as they are.
+        There are two exceptions. If `saved` has pending steps, the checkpoint's weights must not move.
         If the weights differ from the snapshot, the user has already loaded those of the checkpoint.
         """
         snapshot, weights = self._monitor.snapshot(self.state.get(param, {})), weights_of(param)
@@ -205,8 +209,9 @@ class ExactAdamW(AdamW):
         monitor = self._monitor
         for param, weights, grad, state, _, step in planned:
             hook, looked_up = guard(param), id(param) in monitor.looked_up
-            # A dense gradient, or a sparse one without a hooked lookup, comes from a read that no
-            # catch-up preceded. One that was assigned without `backward` need not come from a read.
+            # A dense gradient, which has no `step`, or a sparse one without a hooked lookup, comes from
+            # a read that no catch-up preceded. A `.grad` that was assigned by hand implies no read.
+            # A fused table's gradient is factored, and always comes from `backward`.
             from_backward = hook.saw_backward or isinstance(grad, FactoredGrad)
             read_directly = from_backward and (step is None or not looked_up)
             if state["lagging"]:
@@ -231,7 +236,7 @@ class ExactAdamW(AdamW):
             raise ValueError(_NO_PER_ROW_COUNT)
         hyper = adam_hyper(group, count)
         skipped_steps.check_betas(hyper["b1"].decay, hyper["b2"].decay)
-        del hyper["eps_root"]
+        del hyper["eps_root"]  # This rule takes no ε under the root, and only two bias corrections.
         hyper["corrections"] = hyper["corrections"][:2]
         hyper["rate"], hyper["weight_decay"] = float(group["lr"]), float(group["weight_decay"])
         return Step(EXACT_ADAMW, hyper, negate=bool(group["maximize"]))
@@ -260,8 +265,7 @@ class ExactAdamW(AdamW):
         grown = state.get("owed") is not old.get("owed")
         state = self._with_new_rows(group, MOMENTS, weights, state, number, ids)
         state["owed"][ids] = state["owed"].new_tensor(records.new_record(state).init)
-        # The step that sweeps a row depends on the number of rows, so growth could make a row miss
-        # its turn.
+        # Growth shifts the schedule of sweeps, and a row could miss its turn. So sweep every row now.
         if grown:
             records.sweep_all(state)
         if snapshot is not None:

@@ -72,7 +72,7 @@ def complete(state: State, weights: Tensor, number: int) -> None:
 
 
 def timing(state: State, lagging: int) -> dict[str, Any]:
-    """Returns the hyperparameters with which a rule finds pending steps, at step `lagging`."""
+    """Returns the hyperparameters with which a kernel finds pending steps, at step `lagging`."""
     check_tensor(state["history"], "ExactAdamW's history", FLOATS)
     return {"history": state["history"], "clock": float(lagging % PERIOD), "period": float(PERIOD)}
 
@@ -80,7 +80,8 @@ def timing(state: State, lagging: int) -> dict[str, Any]:
 def append_step(state: State, hyper: Mapping[str, Any]) -> None:
     """Makes the step just taken with `hyper` pending for every row that the step did not touch.
 
-    The step has already anchored the touched rows at the new time, whose run is set to no steps.
+    The step has already anchored the touched rows at the new time. This function empties that time's
+    entry of the history, so those rows have no pending steps.
     """
     history = state["history"]
     state["lagging"] += 1

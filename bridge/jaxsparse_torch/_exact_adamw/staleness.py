@@ -20,7 +20,8 @@ from .._tensors.checks import FLOATS, check_tensor
 from .._tensors.gradients import CooGrad
 from .records import ROWS_AT_ONCE, any_pending
 
-_SPREAD, _RECENT = 32, 8  # A sample's most rows from across the table, and from the last step.
+# A sample holds at most this many evenly spaced rows, and this many rows from the last step.
+_SPREAD, _RECENT = 32, 8
 _STALE_READ = (
     "ExactAdamW got a gradient for rows that had pending steps, so the model read old values "
     "and the result differs from dense AdamW's. Call attach(model), also after loading or copying "
@@ -113,7 +114,7 @@ class Monitor:
     def warn_if_edited(self, weights: Tensor, old: State, new: State) -> None:
         """Warns if the table was resized, or if a sampled row with pending steps was changed.
 
-        `old` is the state that the optimizer holds, and `new` is its checked copy.
+        `old` is the state that the optimizer holds, and `new` is the copy that `_complete_state` checked.
         """
         if EDITED in self._warned or (snapshot := self.snapshot(old)) is None:
             return

@@ -140,11 +140,13 @@ class HostRuntime(NamedTuple):
         fused_parts: list[bytes] = []
         share_parts = []
         for step, seed, tables, shares in fused:
+            if not shares:  # Another thread has just dropped the gradient.
+                continue
             count = packing.COUNT.pack(len(shares) // packing.SHARE_BYTES)
             fused_parts += pack_step(step, seed), tables, count
             share_parts.append(shares)
         packed = map(b"".join, (listed_parts, fused_parts, share_parts))
-        self._run(_entry_point("step", 3, 2), *packed, len(listed), len(fused))
+        self._run(_entry_point("step", 3, 2), *packed, len(listed), len(share_parts))
 
     def narrow(self, ids: HostTensor, out: HostTensor, table_rows: int, padding: int) -> None:
         """Copies int32 or int64 ids to int32, with -1 in place of `padding`.

@@ -13,9 +13,9 @@ Take m and v as they were before a run of skipped steps. Step t of the run multi
 
     −a · q · m / (√v + ε·q),  with a = rate · B1 / c1 and q = √(c2 / B2).
 
-Here c1 and c2 are Adam's bias corrections at step t, and B1 and B2 are the products of b1 and of b2
+Here c1 and c2 are Adam's bias corrections in that step, and B1 and B2 are the products of b1 and of b2
 over the run up to t. Neither a nor q depends on the row. If the q beside ε is replaced by its mean
-over the run, the steps add up to
+over the run, weighted by a, the steps add up to
 
     w += shrink·w − pull · m / (√v + ε·pull/weight)        m *= keep1        v *= keep2
 
@@ -31,8 +31,8 @@ Updating a run for every row in every step would again take time in proportion t
 rows share one *history*. The *clock* counts steps modulo PERIOD, and entry t of the history is the
 run from clock time t to the present. Each step appends itself to every entry, and empties the entry
 for the new time. A row then only has to remember one clock time, its *anchor*, to look up the steps
-since. The history has a second half that leaves out weight decay. A row that must not decay adds
-PERIOD to its anchor, and so reads that half.
+since. The history has 2·PERIOD entries, and its second half leaves out weight decay. A row that the
+decay mask excludes adds PERIOD to its anchor, and so reads that half.
 
 ## Sweeping lets a row wait longer than the history
 
@@ -68,14 +68,14 @@ from ..._backend import Rule, Slot, where
 # The number of steps after which the clock wraps around.
 PERIOD = 4096
 _TINY = float(np.finfo(np.float32).tiny)
-# The steps of a run count for exponentially less with age, by a factor of b1 each. Two-point
+# Each step of a run contributes about b1 times as much as the step before it. Two-point
 # Gauss-Laguerre quadrature approximates such a sum by an early and a late step. These are the weight
-# of the late one, and the distance between the two in units of the exponential's mean lifetime.
+# of the late one, and the distance between the two in units of about 1 / (1 − b1) steps.
 _LATE, _APART = (2 - math.sqrt(2)) / 4, 2 * math.sqrt(2)
-# Once √v has faded below ε, the size of a step is set by ε alone, and the approximation fails. For a
-# gradient of 1, m / √v must have faded to _TOLERANCE by then, so that those steps are negligible.
-# The test caps ε at _USUAL_EPS: a larger ε is reached sooner under any betas, which is no reason to
-# refuse the betas.
+# Once √v has faded below ε, the size of a step is set by ε alone, and the approximation fails. Starting
+# from m = v = 1, m / √v must have faded to _TOLERANCE by then, so that those steps are negligible.
+# `check_betas` caps ε at _USUAL_EPS: a larger ε is reached sooner under any betas, which is no reason
+# to refuse the betas.
 _TOLERANCE, _USUAL_EPS = 1e-3, 1e-8
 
 
@@ -167,7 +167,7 @@ def check_betas(b1: float, b2: float, eps: float = _USUAL_EPS) -> None:
 
 
 def refuse_slow_fading(run: SkippedSteps, eps: Array) -> SkippedSteps:
-    """Returns `run` with a `pull` of NaN wherever the momentum has outlasted √v.
+    """Returns `run` with a `pull` of NaN where √v has faded to ε while m / √v still matters.
 
     This stands in for `check_betas` when the betas are traced and no error can be raised. A row
     that catches up with such a run becomes NaN, where it would otherwise be silently inaccurate.
@@ -247,7 +247,7 @@ def _pending(record: Array, history: Array) -> SkippedSteps:
 
 
 def _anchored(run: SkippedSteps, record: Array, clock: Array, period: Array | int) -> Array:
-    """Returns a running record that holds `run`, is anchored at `clock`, and decays as `record` does."""
+    """Returns an unpaused record of `run`, which is anchored at `clock` and decays as `record` does."""
     anchor = jnp.where(decays(record, period), clock, clock + period).astype(record.dtype)
     return jnp.concatenate([jnp.full_like(anchor, 0) + x for x in (*run, anchor)], axis=-1)
 
@@ -268,20 +268,25 @@ def _denominator(nu: Array, run: SkippedSteps, latest: SkippedSteps, eps: Array)
     """
     usable = (latest.keep1 > 0) & (latest.keep1 < 1) & (latest.keep2 > 0)
     b1, b2 = jnp.where(usable, latest.keep1, 0.5), jnp.where(usable, latest.keep2, 1)
-    # `fading` is how much v fades over one standard deviation of the steps' ages. A short run cuts
-    # off the distribution of ages, and the factor with `cut` narrows the deviation to match.
+    # Step t has a weight that falls as b1^t, so t has a geometric distribution, whose standard
+    # deviation is √b1 / (1 − b1). A run of n steps cuts that distribution short. The factor with
+    # `cut`, which is √(b1^(n − 1)), shrinks the deviation to 0 for one step and spares a long run.
+    # q² grows by about (1 − b2) / b2 in each step, and `fading` is its growth over one deviation.
     cut = jnp.sqrt(jnp.minimum(run.keep1 / b1, 1) + _TINY)
     fading = (1 - b2) / b2 * jnp.sqrt(b1) / (1 - b1) * ((1 - cut) / (1 + cut))
+    # This is late² − early². The last factor allows for q² growing faster than linearly.
     squares_apart = _APART * fading * (1 + 2 * fading)
     mean = run.pull / jnp.where(run.weight == 0, 1, run.weight)
+    # With early and late as defined below, late² − early² is apart·(2·mean + (1 − 2·_LATE)·apart).
+    # This is the positive root of that quadratic.
     apart = squares_apart / (mean + jnp.sqrt(mean * mean + (1 - 2 * _LATE) * squares_apart + _TINY))
-    apart = jnp.minimum(apart, 4 * mean)  # Keeps the early q positive.
+    apart = jnp.minimum(apart, 4 * mean)  # Keeps the early q positive, since 4·_LATE < 1.
     early, late = mean - _LATE * apart, mean + (1 - _LATE) * apart
-    zero = early * (late / jnp.where(mean == 0, 1, mean))
-    # Over a common denominator, the two terms give (√v + ε·early)·(√v + ε·late) / (√v + ε·zero).
+    crossed = early * (late / jnp.where(mean == 0, 1, mean))
+    # Over a common denominator, the two terms give (√v + ε·early)·(√v + ε·late) / (√v + ε·crossed).
     # That quotient is written out below in a form that cannot overflow.
-    root, bend = jnp.sqrt(nu), eps * (early - zero) * (eps * (late - zero))
-    return root + eps * (early + late - zero) + bend / (root + (eps * zero + _TINY))
+    root, bend = jnp.sqrt(nu), eps * (early - crossed) * (eps * (late - crossed))
+    return root + eps * (early + late - crossed) + bend / (root + (eps * crossed + _TINY))
 
 
 def apply_pending(
@@ -332,13 +337,15 @@ def apply_pending(
 def _sweep(
     grad: Array, record: Array, *, history: Array, clock: Array, period: Array | int
 ) -> tuple[Array, Array]:
-    """Folds the steps since each running record's anchor into it. `grad` is passed through unused."""
+    """Folds the steps since each unpaused record's anchor into it. `grad` is passed through unused."""
     folded = _anchored(_pending(record, history), record, clock, period)
     return grad, jnp.where(_is_paused(record), record, folded)
 
 
 # The state array that holds the records. Checkpoints know it by the name "owed".
 OWED = Slot("owed", per="row", init=np.array(RECORD), width=len(RECORD))
+# A Rule declares a function of a row, which the back ends run on the listed rows of a table. `slots`
+# are its state arrays. `hyper` gives how many numbers each hyperparameter has, or None for a matrix.
 CATCH_UP = Rule(
     apply_pending,
     slots=(Slot("mu"), Slot("nu"), OWED),
