@@ -19,7 +19,7 @@ from ._layers.base import (
 )
 from ._layers.plan import Feature, plan_for
 from ._layers.pooling import Batch, pool
-from ._optimizer.fusion import check_tables
+from ._optimizer.fusion import tables_for_lookup
 from ._tensors.checks import check_storage
 from ._tensors.gradients import arithmetic_dtype
 
@@ -182,7 +182,7 @@ class EmbeddingBagCollection(nn.Module):
         """Raises the error that names a bad offset, id or table, if there is one."""
         if is_transformed():
             return
-        check_tables(self)
+        tables_for_lookup(self)
         inputs.check_offsets(batch, keys)
         for name, table in self.features.items():
             layer = self._layers()[table]

@@ -7,7 +7,7 @@ add a frame for each table in each step. Only code that runs rarely is wrapped i
 import ctypes
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 import torch
@@ -37,6 +37,9 @@ has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 # `storage_use_count(storage_handle(storage))` counts the objects that keep a storage alive.
 storage_handle: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count
+
+# Counts the C++ objects that keep a tensor alive.
+tensor_use_count: Callable[[Tensor], int] = methodcaller("_use_count")
 
 # Switches autograd without a context manager. `torch.no_grad` costs a twentieth of a small step.
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
@@ -81,25 +84,13 @@ load_state_dict_post_hooks: Callable[[Optimizer], Hooks] = attrgetter(
 post_accumulate_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 gradient_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 forward_pre_hooks: Callable[[nn.Module], Hooks] = attrgetter("_forward_pre_hooks")
-forward_hooks: Callable[[nn.Module], Hooks] = attrgetter("_forward_hooks")
+# The attributes that hold a module's hooks around a call, in the order in which they run.
+MODULE_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 
 def as_subclass(tensor: Tensor, subclass: type[TensorT]) -> TensorT:
     """Returns a leaf of `subclass` like `tensor`. The public `as_subclass` refuses sparse tensors."""
     return Tensor._make_subclass(subclass, tensor)
-
-
-def is_sole_gradient(grad: Tensor) -> bool:
-    """Says whether only autograd holds the gradient that a Function's `backward` has received.
-
-    The tensor then has one user, its Python object. Its storage has two, the tensor and the storage's
-    Python object.
-    """
-    if grad.layout is not torch.strided or grad._use_count() > 1:  # type: ignore[attr-defined]
-        return False
-    storage = grad.untyped_storage()
-    # Memory that cannot be resized belongs to someone else, such as NumPy.
-    return storage_use_count(storage_handle(storage)) <= 2 and storage.resizable()
 
 
 def set_post_accumulate_hooks(param: Tensor, hooks: dict[Any, Any]) -> None:

@@ -5,19 +5,21 @@ import weakref
 import torch
 from torch import Tensor, nn
 
+from jaxsparse._interop import MAX_ROWS
+
 from ._engine import lookup
 from ._layers import portable
 from ._layers.base import (
     Layer,
     catch_up,
-    has_other_forward_hooks,
     is_plain_sparse,
     is_transformed,
+    must_be_called,
     padding_of,
     watch_for_dense_gradient,
 )
 from ._layers.rows import Call, Rows, Scores
-from ._optimizer.fusion import FusedTable, check_tables
+from ._optimizer.fusion import FusedTable, tables_for_lookup
 from ._tensors.gradients import arithmetic_dtype
 
 # For each layer, the `rooms` of its calls, which one backward pass leaves for the next.
@@ -87,12 +89,19 @@ class Embedding(Layer, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         """Returns the table's row for each id, in shape `[*input.shape, embedding_dim]`."""
+        if torch.jit.is_scripting():
+            options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+            return nn.functional.embedding(input, self.weight, self.padding_idx, *options)
+        return self._look_up(input)
+
+    @torch.jit.unused
+    def _look_up(self, input: Tensor) -> Tensor:
         if isinstance(input, Tensor) and input.dim() == 0:
             # torch's sparse backward pass fails on a lone id.
-            return Embedding.forward(self, input[None])[0]
+            return self._look_up(input[None])[0]
         if is_transformed():
             return super().forward(input)
-        fused = check_tables(self).get("")
+        fused = tables_for_lookup(self).get("")
         watch_for_dense_gradient(self, self)
         if fused and torch.is_grad_enabled() and self._is_covered(fused.param, input):
             return Rows.apply(fused.param, self._call(fused.param, input, fused))
@@ -122,8 +131,8 @@ class Embedding(Layer, nn.Embedding):
         compute_dtype = arithmetic_dtype(dtype)
         if not (
             not is_transformed()
-            and type(self).forward is Embedding.forward
-            and not has_other_forward_hooks(self)
+            and not must_be_called(self)
+            and leading.numel() * ids.shape[-1] <= MAX_ROWS
             and self._is_covered(table, ids)
             and lookup.suits_kernels(query)
             and not torch.overrides.has_torch_function((query,))
@@ -132,7 +141,7 @@ class Embedding(Layer, nn.Embedding):
             portable.check_ids(ids, table.shape[0])
             rows = self(ids).to(compute_dtype)
             return torch.einsum("...d,...kd->...k", query.to(compute_dtype), rows).to(dtype)
-        fused = check_tables(self).get("")
+        fused = tables_for_lookup(self).get("")
         watch_for_dense_gradient(self, self)
         catch_up(self, ids)
         k, width = ids.shape[-1], table.shape[1]
@@ -140,8 +149,7 @@ class Embedding(Layer, nn.Embedding):
             query = query.expand(*leading, width).reshape(-1, width)
             ids = ids.expand(*leading, k).reshape(-1, k)
         query = lookup.readable_rows(query.to(compute_dtype))
-        scores = Scores.apply(table, query, self._call(table, ids, fused)).to(dtype)
-        return scores if len(leading) == 1 else scores.view(*leading, k)
+        return Scores.apply(table, query, self._call(table, ids, fused)).to(dtype).view(*leading, k)
 
     def _is_covered(self, table: Tensor, ids: Tensor) -> bool:
         """Says whether the kernels can look `ids` up. torch raises the errors for invalid calls."""

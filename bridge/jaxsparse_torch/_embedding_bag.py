@@ -7,7 +7,7 @@ from ._layers import portable
 from ._layers.base import Layer, is_transformed, watch_for_dense_gradient
 from ._layers.plan import Feature, plan_for
 from ._layers.pooling import Batch, pool
-from ._optimizer.fusion import check_tables
+from ._optimizer.fusion import tables_for_lookup
 
 _ONE_FEATURE = (Feature(table=0, input=0),)
 
@@ -104,7 +104,29 @@ class EmbeddingBag(Layer, nn.EmbeddingBag):
             A tensor of shape `[bags, embedding_dim]`. It has the table's dtype, but is at least
                 float32 if the weights have another dtype, as they may under autocast.
         """
-        weights, has_last = per_sample_weights, self.include_last_offset
+        if torch.jit.is_scripting():
+            return self._pool_in_script(input, offsets, per_sample_weights)
+        return self._pool(input, offsets, per_sample_weights)
+
+    def _pool_in_script(
+        self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
+        """Pools as torch's layer does, in the subset of Python that TorchScript compiles."""
+        if self.include_last_offset and offsets is not None:
+            ids = ids[: int(offsets[-1])]
+            weights = None if weights is None else weights[: int(offsets[-1])]
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
+        return nn.functional.embedding_bag(
+            ids, self.weight, offsets, *options, weights, self.include_last_offset, self.padding_idx
+        )
+
+    @torch.jit.unused
+    def _pool(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        has_last = self.include_last_offset
+        if any(isinstance(x, torch.fx.Proxy) for x in (input, offsets, weights)):
+            return super().forward(
+                input, offsets, weights
+            )  # A proxy allows no branch on its shape.
         if is_transformed() or torch.overrides.has_torch_function((input, offsets, weights)):
             return portable.embedding_bag(self, input, offsets, weights, has_last)
         batch = self._batch(input, offsets, weights)
@@ -117,7 +139,7 @@ class EmbeddingBag(Layer, nn.EmbeddingBag):
                     self._check(batch)
                     raise
                 return pooled.to(portable.pooled_dtype(plan.dtype, weights))
-        check_tables(self)
+        tables_for_lookup(self)
         watch_for_dense_gradient(self, self)
         if batch is not None:
             self._check(batch)

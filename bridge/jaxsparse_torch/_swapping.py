@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from ._embedding import Embedding
 from ._embedding_bag import EmbeddingBag
 from ._layers.base import Layer
+from ._optimizer.fusion import unfuse
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -50,9 +51,9 @@ def convert(model: Model) -> Model:
 def revert(model: Model) -> Model:
     """Turns jaxsparse's `Embedding` and `EmbeddingBag` layers into torch's, for quantizing or serving.
 
-    A converted layer gets back its class and its `sparse` option. The parameters stay the same
-    objects. A subclass with a `forward` of its own is left alone. An `EmbeddingBagCollection` stays,
-    and its layers become torch's.
+    A converted layer gets back its class and its `sparse` option, and is not fused. The parameters stay
+    the same objects. A subclass with a `forward` of its own is left alone. An `EmbeddingBagCollection`
+    stays, and its layers become torch's.
 
     Args:
         model: A module, which may itself be such a layer.
@@ -66,6 +67,7 @@ def revert(model: Model) -> Model:
     layer: Any
     for layer in _modules_of(model):
         if isinstance(layer, Layer) and _kind_of(layer):
+            unfuse(layer)
             layer.sparse = vars(layer).pop(_WAS_SPARSE, layer.sparse)
             layer.__class__ = layer._torch_class()  # type: ignore[assignment]
     return model

@@ -68,3 +68,18 @@ def gradients(model):
 
 def weights_of(model):
     return [param.detach().clone() for param in model.parameters()]
+
+
+def fused(build=ours.Adagrad, dtype=torch.float32, **options):
+    bags = collection(dtype)
+    optimizer = build(bags.parameters(), **{"lr": 0.1} | options)
+    optimizer.fuse(bags)
+    return bags, optimizer
+
+
+def backward(model, seed=0):
+    loss_of(model(*batch(model, seed)).square()).backward()
+
+
+def penalty(model):
+    return sum(param.square().sum() for param in model.parameters())

@@ -137,7 +137,10 @@ def test_each_layer_works_under_torchs_modes(name):
     layer = nn.utils.skip_init(getattr(ours, name), 10, 4)
     nn.init.normal_(layer.weight)
     expected = ours.revert(copy.deepcopy(layer))(IDS)
-    close(torch.jit.script(layer)(IDS), expected)
+    model = nn.Sequential(layer)
+    close(torch.jit.script(model)(IDS), expected)
+    close(torch.fx.symbolic_trace(model)(IDS), expected)
+    assert model[0] is layer
     close(torch.export.export(layer, (IDS,)).module()(IDS), expected)
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert isinstance(layer(IDS), FakeTensor)
@@ -156,6 +159,33 @@ def test_scores_and_flat_batches_can_be_exported():
     model = Model()
     args = batch(model.bags)
     close(torch.export.export(model, args).module()(*args), model(*args))
+
+
+def test_scores_may_be_changed_in_place_and_honour_a_patched_forward(native):
+    layer, query = ours.Embedding(10, 4), torch.ones(2, 4)
+    scores = layer.score(query, IDS)
+    scores /= 2
+    scores.sum().backward()
+    assert layer.weight.grad.to_dense()[:3, 0].tolist() == [0.5, 1, 0.5]
+    layer.forward = lambda ids: torch.ones(*ids.shape, 4)
+    assert layer.score(query, IDS).tolist() == [[4] * 3] * 2
+
+
+def test_a_fused_layer_trains_on_after_revert(native):
+    layer = ours.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False)
+    optimizer = ours.SGD(layer.parameters(), lr=1)
+    optimizer.fuse(layer)
+    layer(torch.tensor([1])).sum().backward()
+    ours.revert(layer)(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    assert layer.weight.flatten().tolist() == [0, -2]
+
+
+def test_weights_and_offsets_can_be_traced_symbolically():
+    layer = ours.EmbeddingBag(10, 4, mode="sum", include_last_offset=True)
+    args = IDS.flatten(), torch.tensor([0, 2, 6]), torch.rand(6)
+    close(torch.fx.symbolic_trace(layer)(*args), layer(*args))
+    close(torch.jit.script(layer)(*args), layer(*args))
 
 
 class Initialised(nn.Embedding):

@@ -1,4 +1,4 @@
-"""Checks that `fuse` changes no number, whatever happens between the forward pass and the step."""
+"""Checks that `fuse` changes no number, and names a table that has changed."""
 
 import copy
 import gc
@@ -8,29 +8,27 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import jaxsparse_torch as ours
 from jaxsparse_torch._engine import lookup
 from tests.bridge.helpers import BUILDERS, assert_equal
-from tests.bridge.layers import Oracle, batch, collection, gradients, loss_of, weights_of
+from tests.bridge.layers import (
+    Oracle,
+    backward,
+    batch,
+    collection,
+    fused,
+    gradients,
+    loss_of,
+    penalty,
+    weights_of,
+)
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("native")]
 close = torch.testing.assert_close
 FUSABLE = {name: build for name, build in BUILDERS.items() if name != "OptaxOptimizer"}
 FUSABLE["per-row Adam"] = lambda params, **kw: ours.Adam(params, per_row_count=True, **kw)
 FUSABLE["decaying SGD"] = lambda params, **kw: ours.SGD(params, weight_decay=0.1, **kw)
-
-
-def fused(build=ours.Adagrad, dtype=torch.float32, **options):
-    bags = collection(dtype)
-    optimizer = build(bags.parameters(), **{"lr": 0.1} | options)
-    optimizer.fuse(bags)
-    return bags, optimizer
-
-
-def backward(model, seed=0):
-    loss_of(model(*batch(model, seed)).square()).backward()
 
 
 @pytest.fixture
@@ -85,157 +83,6 @@ def test_exact_adamw_catches_up_the_rows_that_a_collection_and_score_read():
         return list(model.state_dict().values())
 
     close(train(ours, ours.ExactAdamW), train(torch.optim, torch.optim.AdamW), rtol=1e-4, atol=1e-4)
-
-
-def accumulating(model, optimizer):
-    backward(model, 1), backward(model, 2)
-
-
-def looking_up_twice(model, optimizer):
-    loss_of(model(*batch(model, 1)) * model(*batch(model, 2))).backward()
-
-
-def clearing(clear):
-    def script(model, optimizer):
-        backward(model, 1), clear(model, optimizer), backward(model, 2)
-
-    return script
-
-
-def dropping(clear):
-    def script(model, optimizer):
-        backward(model, 1), clear(model, optimizer)
-
-    return script
-
-
-def each_grad(change):
-    return lambda model, _: [change(param) for param in model.parameters()]
-
-
-def penalty(model):
-    return sum(param.square().sum() for param in model.parameters())
-
-
-def with_a_dense_gradient(model, optimizer):
-    (loss_of(model(*batch(model))) + penalty(model)).backward()
-
-
-def dense_then_sparse(model, optimizer):
-    penalty(model).backward(), backward(model)
-
-
-def cleared_then_dense(model, optimizer):
-    backward(model), model.zero_grad(), penalty(model).backward()
-
-
-def with_another_sparse_gradient(model, optimizer):
-    backward(model, 1)
-    table = model.embedding_bags["item"].weight
-    nn.functional.embedding(torch.tensor([3, 3]), table, sparse=True).sum().backward()
-    backward(model, 2)
-
-
-def asking_for_gradients(model, optimizer):
-    found = torch.autograd.grad(loss_of(model(*batch(model))), list(model.parameters()))
-    assert all(param.grad is None for param in model.parameters())
-    for param, grad in zip(model.parameters(), found, strict=True):
-        param.grad = 2 * grad
-
-
-def for_one_table(model, optimizer):
-    loss_of(model(*batch(model))).backward(inputs=[model.embedding_bags["tag"].weight])
-
-
-def refilling(model, optimizer):
-    ids, offsets = batch(model)
-    slope = torch.ones(6, 59)
-    model(ids.clone() if isinstance(model, Oracle) else ids, offsets).backward(slope)
-    ids.fill_(2**40), offsets.fill_(-1), slope.fill_(7)
-
-
-def refilling_a_view(model, optimizer):
-    slope = torch.ones(6, 60)
-    torch.cat([model(*batch(model)), torch.ones(6, 1)], 1).backward(slope)
-    slope.fill_(7)
-
-
-def clipping(clip):
-    def script(model, optimizer):
-        backward(model, 1)
-        if isinstance(model, Oracle):
-            for param in model.parameters():
-                param.grad = param.grad.to_dense()
-        ours.enable_sparse_clipping()
-        clip(model.parameters(), 0.5)
-        backward(model, 2)
-
-    return script
-
-
-def keeping_the_gradient(model, optimizer):
-    backward(model, 1)
-    kept = [param.grad for param in model.parameters()]
-    optimizer.zero_grad(), backward(model, 2)
-    for param, grad in zip(model.parameters(), kept, strict=True):
-        param.grad += 3 * grad
-
-
-def hooking(model, optimizer):
-    with model.embedding_bags["item"].weight.register_hook(lambda grad: grad * 0.25):
-        backward(model)
-
-
-def checkpointing(reentrant):
-    def script(model, optimizer):
-        scale = torch.ones((), requires_grad=True)
-        forward = lambda x: model(*batch(model)).square() * x  # noqa: E731
-        loss_of(checkpoint(forward, scale, use_reentrant=reentrant)).backward()
-
-    return script
-
-
-CLEARS = {
-    "optimizer": lambda _, optimizer: optimizer.zero_grad(),
-    "optimizer, to zeros": lambda _, optimizer: optimizer.zero_grad(set_to_none=False),
-    "model": lambda model, _: model.zero_grad(),
-    "model, to zeros": lambda model, _: model.zero_grad(set_to_none=False),
-    "by hand": each_grad(lambda param: setattr(param, "grad", None)),
-    "foreach": lambda model, _: torch._foreach_zero_([p.grad for p in model.parameters()]),
-}
-SCRIPTS = {
-    **{f.__name__: f for f in (
-        accumulating, looking_up_twice, with_a_dense_gradient, dense_then_sparse, cleared_then_dense,
-        with_another_sparse_gradient, asking_for_gradients, for_one_table, refilling,
-        refilling_a_view, keeping_the_gradient, hooking,
-    )},
-    **{f"clearing, {name}": clearing(clear) for name, clear in CLEARS.items()},
-    **{f"dropping, {name}": dropping(clear) for name, clear in CLEARS.items()},
-    "scaling by hand": dropping(each_grad(lambda param: param.grad.mul_(0.5))),
-    "copying": dropping(each_grad(lambda p: setattr(p, "grad", pickle.loads(pickle.dumps(p.grad))))),
-    "our norm": clipping(ours.clip_grad_norm_),
-    "our value": clipping(ours.clip_grad_value_),
-    "torch's norm": clipping(nn.utils.clip_grad_norm_),
-    "torch's value": clipping(nn.utils.clip_grad_value_),
-    "checkpoint": checkpointing(reentrant=False),
-    "reentrant checkpoint": checkpointing(reentrant=True),
-}  # fmt: skip
-
-
-@pytest.mark.filterwarnings("ignore:.*got a dense gradient")
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_whatever_precedes_the_step_acts_as_in_torch(name):
-    bags, optimizer = fused(ours.SGD)
-    oracle = Oracle(bags)
-    for model, own in (bags, optimizer), (oracle, torch.optim.SGD(oracle.parameters(), lr=0.1)):
-        schedule = torch.optim.lr_scheduler.StepLR(own, 1, 0.5)
-        for _ in range(2):
-            before = weights_of(model)
-            own.zero_grad()
-            SCRIPTS[name](model, own)
-            assert_equal(weights_of(model), before)
-            own.step(), schedule.step()
-    close(weights_of(bags), weights_of(oracle), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["Adagrad", "SparseAdam"])
@@ -471,3 +318,26 @@ def test_two_optimizers_of_one_table_keep_their_own_state():
         return weights_of(bags)
 
     assert_equal(train(fuse=False), train(fuse=True))
+
+
+def test_a_functional_call_with_other_tables_is_not_fused():
+    bags, optimizer = fused()
+    args, others = batch(bags), {name: 2 * p for name, p in bags.named_parameters()}
+    with torch.no_grad():
+        expected = 2 * bags(*args)
+    close(torch.func.functional_call(bags, others, args), expected)
+    backward(bags), optimizer.step()
+
+
+def test_swapping_parameters_in_place_keeps_the_batch_safe_to_refill():
+    layer = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+    optimizer = ours.SGD(layer.parameters(), lr=1)
+    for step in range(4):
+        optimizer.zero_grad()
+        if step == 2:
+            torch.utils.swap_tensors(layer.weight, nn.Parameter(layer.weight.detach()))
+        layer(ids := torch.tensor([1])).sum().backward()
+        if step == 3:
+            ids.fill_(2)
+        optimizer.step()
+    assert layer.weight.flatten().tolist() == [0, -4, 0]

@@ -76,9 +76,13 @@ class FactoredGrad:
         self.parts: list[tuple[OutputGrad, Readers]] = []
         self.described: tuple[object, bytes] | None = None
 
-    def shares(self) -> Shares:
-        """Returns the gradient as the kernels read it, which is valid while the parts live."""
-        return b"".join([grad.lookup.packed.join(read.placements) for grad, read in self.parts])
+    def shares(self, held: list[object]) -> Shares:
+        """Returns the gradient as the kernels read it, which is valid for as long as `held` lives.
+
+        The kernels run without the GIL, so another thread may drop the parts while they are read.
+        """
+        held.append(parts := self.parts)
+        return b"".join([grad.lookup.packed.join(readers.placements) for grad, readers in parts])
 
     def most_entries(self) -> int:
         """Returns a bound on both the ids and the bags of all the parts."""
@@ -104,7 +108,12 @@ class FactoredGrad:
 
 def summed(grads: Sequence[FactoredGrad]) -> list[CooGrad]:
     """Sums factored gradients of one compute dtype by row, in one kernel call."""
-    tables = [(grad.shares(), grad.shape) for grad in grads]
+    held: list[object] = []
+    tables = [(grad.shares(held), grad.shape) for grad in grads]
+    if not all(shares for shares, _ in tables):
+        raise RuntimeError(
+            "Another thread cleared a gradient while it was read. Guard both with a lock."
+        )
     sums = lookup.table_gradients(tables, grads[0].dtype, [grad.room for grad in grads])
     for grad, rows in zip(grads, sums, strict=True):
         grad.room = lookup.next_room(grad.room, rows, grad.shape)
@@ -155,6 +164,16 @@ class PendingGrad(Tensor):
         assert self.coo is not None
         return self.coo
 
+    # Assigning to `.data` is not an operator, so it would replace the empty tensor and go unnoticed.
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        """Returns the `data` of the stored gradient."""
+        return self.stored().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.stored().data = value.stored() if isinstance(value, PendingGrad) else value
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -196,7 +215,9 @@ def store_gradients(params: Iterable[Tensor]) -> None:
     found = [(param, grad) for param in params if type(grad := param.grad) is PendingGrad]
     store(grad for _, grad in found)
     for param, grad in found:
-        if (stored := grad.stored()).shape == param.shape and stored.dtype == grad.dtype:
+        if (stored := grad.stored()).shape == param.shape and stored.dtype is (
+            param.grad_dtype or stored.dtype
+        ):
             param.grad = stored
 
 

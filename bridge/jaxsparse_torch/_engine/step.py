@@ -54,10 +54,12 @@ class FactoredJob(NamedTuple):
     Attributes:
         steps: Each table's step, as the kernel takes it.
         written: The tables and their state arrays.
+        held: Whatever keeps the gradients' memory alive.
     """
 
     steps: Sequence[FusedJob]
     written: Sequence[Tensor]
+    held: list[object]
 
 
 Job = TensorJob | FactoredJob
@@ -80,7 +82,8 @@ def make_job(
     """
     if isinstance(grad, FactoredGrad):
         if tables := _described(step, grad, weights, state):
-            return FactoredJob([(step, seed, tables, grad.shares())], (weights, *state))
+            held: list[object] = []
+            return FactoredJob([(step, seed, tables, grad.shares(held))], (weights, *state), held)
         grad = grad.summed()
     ids, values = grad
     dtype = weights.dtype

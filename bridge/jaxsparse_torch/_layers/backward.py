@@ -35,8 +35,10 @@ def usable(fused: Sequence[FusedTable | None]) -> Sequence[FusedTable | None]:
     """Returns `fused` if this backward pass may leave pending gradients, and otherwise nothing.
 
     `torch.autograd.grad` and `backward(inputs=...)` must leave `.grad` alone, or some of it.
+    `create_graph=True` turns autograd on, and needs a gradient that it can differentiate.
     """
-    return fused if any(fused) and _compat.accumulates_everywhere() else ()
+    allowed = any(fused) and _compat.accumulates_everywhere() and not torch.is_grad_enabled()
+    return fused if allowed else ()
 
 
 def table_gradients(

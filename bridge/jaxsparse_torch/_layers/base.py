@@ -1,6 +1,5 @@
 """Defines what `Embedding` and `EmbeddingBag` share, and which of their calls the kernels may run."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +13,7 @@ from .._optimizer.accumulation import guard
 
 
 class Layer(nn.Module):
-    """Makes a subclass of one of torch's embedding layers fusable, scriptable and revertible."""
+    """Makes a subclass of one of torch's embedding layers fusable and revertible."""
 
     def _layers(self) -> Mapping[str, Any]:
         return {"": self}
@@ -26,14 +25,6 @@ class Layer(nn.Module):
     def _torch_class(cls) -> type[nn.Module]:
         """Returns the nearest base class that is not one of jaxsparse's."""
         return next(c for c in cls.__mro__ if issubclass(c, nn.Module) and not issubclass(c, Layer))
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        """Gives `torch.jit.script` torch's own layer, around the same parameters."""
-        if not _is_ours(type(self).forward):
-            return self  # A subclass's own `forward` must not be lost.
-        twin = copy.copy(self)
-        twin.__class__ = self._torch_class()  # type: ignore[assignment]
-        return twin
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch's quantizers give every module a `qconfig`, and then skip the classes that they do not
@@ -68,18 +59,18 @@ def padding_of(layer: Any, rows: int) -> int | None:
     return padding + rows if padding is not None and padding < 0 else padding
 
 
-def has_other_forward_hooks(layer: nn.Module) -> bool:
-    """Says whether anything but `ExactAdamW.attach` expects `layer` to be called as a module."""
-    return bool(_compat.forward_hooks(layer)) or not all(
-        isinstance(hook, Hook) for hook in _compat.forward_pre_hooks(layer).values()
-    )
-
-
 def must_be_called(layer: nn.Module) -> bool:
-    """Says whether a collection has to call a layer as a module, for its hooks or its `forward`."""
+    """Says whether a layer has to be called as a module, for its hooks or for a `forward` of its own.
+
+    The hooks of `ExactAdamW.attach` do not count, since `catch_up` runs those.
+    """
     forward = type(layer).forward
-    is_plain = forward is nn.EmbeddingBag.forward or _is_ours(forward)
-    return not is_plain or "forward" in vars(layer) or has_other_forward_hooks(layer)
+    return (
+        not (forward is nn.EmbeddingBag.forward or _is_ours(forward))
+        or "forward" in vars(layer)
+        or any(map(vars(layer).get, _compat.MODULE_HOOKS[1:]))
+        or not all(isinstance(hook, Hook) for hook in _compat.forward_pre_hooks(layer).values())
+    )
 
 
 def _is_ours(forward: Callable[..., Any]) -> bool:

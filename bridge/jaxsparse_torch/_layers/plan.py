@@ -5,6 +5,7 @@ kept, and each call only compares a few facts about each layer with those that t
 """
 
 import dataclasses
+import itertools
 import operator
 import weakref
 from collections.abc import Sequence
@@ -18,13 +19,14 @@ from jaxsparse._interop import pack_feature, pack_placement
 from .. import _compat
 from .._engine.lookup import Features, suits_kernels
 from .._engine.pending import Readers
-from .._optimizer.fusion import FusedTable, check_tables, fused_tables
+from .._optimizer.fusion import FusedTable, fused_tables, tables_for_lookup
 from .._tensors import runtime
 from .._tensors.checks import memory_of
 from .._tensors.gradients import arithmetic_dtype
 from .base import is_plain_sparse, must_be_called, padding_of, watch_for_dense_gradient
 
 _OPTIONS = operator.itemgetter("mode", "padding_idx", "sparse", "max_norm", "scale_grad_by_freq")
+_HOOKS = operator.itemgetter(*_compat.MODULE_HOOKS)
 _HAS_FORWARD = operator.methodcaller("__contains__", "forward")
 
 
@@ -120,7 +122,7 @@ def plan_for(
     )
     plan = _plans.get(module)
     if plan is None or plan.facts != facts:
-        fused = check_tables(module)
+        fused = tables_for_lookup(module)
         for name, layer in by_name.items():
             watch_for_dense_gradient(layer, module, name)
         if not is_layer:
@@ -138,7 +140,7 @@ def _options_of(layers: Sequence[nn.Module]) -> object:
         options = list(map(_OPTIONS, attributes))
     except KeyError:  # A layer has been quantized.
         return object()
-    hooks = [*map(_compat.forward_pre_hooks, layers), *map(_compat.forward_hooks, layers)]
+    hooks = [*itertools.chain.from_iterable(map(_HOOKS, attributes))]
     hook_ids = list(map(tuple, hooks)) if any(hooks) else None
     return options, list(map(type, layers)), list(map(_HAS_FORWARD, attributes)), hook_ids
 

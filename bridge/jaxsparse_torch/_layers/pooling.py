@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _compat
 from .._engine import lookup
 from .._engine.lookup import Bags
 from .._engine.pending import OutputGrad, Readers
 from .._tensors import runtime
 from .._tensors.checks import FLOATS, check_tensor
 from .._tensors.gradients import arithmetic_dtype
+from .._tensors.ownership import holders, holders_of_a_temporary
 from . import backward
 from .plan import Plan
 
@@ -88,11 +88,15 @@ class _Pool(torch.autograd.Function):
         weights, *tables = ctx.saved_tensors or [None]
         for table, shape in zip(tables, plan.shapes, strict=False):
             check_tensor(table, "A table", FLOATS)
-            if table.shape != shape or arithmetic_dtype(table.dtype) is not plan.compute_dtype:
-                raise RuntimeError("A table was replaced before backward. Run forward again.")
+            found = table.shape, arithmetic_dtype(table.dtype), table.is_cpu
+            if found != (shape, plan.compute_dtype, True):
+                raise RuntimeError(
+                    "A table was changed or moved before backward. Run forward again."
+                )
         if backward.must_be_differentiable(grad, weights):
             return None, *_differentiable_gradients(plan, bags, grad, weights, tables)
-        is_private = _compat.is_sole_gradient(grad)
+        fused = backward.usable(plan.fused)
+        is_private = fused and holders(grad) == holders_of_a_temporary()
         rows = backward.checked_rows(grad)
         for_weights = None
         if weights is not None:
@@ -100,7 +104,6 @@ class _Pool(torch.autograd.Function):
             features = plan.features_for(contiguous)
             for_weights = lookup.dots(features, bags, rows).view(weights.shape)
         wanted = ctx.needs_input_grad[2:]
-        fused = backward.usable(plan.fused)
         if fused and not (is_private or rows is not grad):
             rows = (
                 rows.clone()

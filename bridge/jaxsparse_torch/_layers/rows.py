@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from jaxsparse._interop import pack_feature
 
-from .. import _compat
 from .._engine import lookup
 from .._engine.lookup import Bags, Features
 from .._engine.pending import SOLE_READER, OutputGrad
@@ -16,6 +15,7 @@ from .._optimizer.fusion import FusedTable
 from .._tensors import runtime
 from .._tensors.checks import FLOATS, check_tensor
 from .._tensors.gradients import arithmetic_dtype
+from .._tensors.ownership import holders, holders_of_a_temporary
 from . import backward
 
 
@@ -50,7 +50,7 @@ class Rows(torch.autograd.Function):
         if backward.must_be_differentiable(grad):
             values = grad.reshape(len(ids), -1)
             return backward.listed(ids[ids >= 0].long(), values[ids >= 0], shape), None
-        is_private = _compat.is_sole_gradient(grad)
+        is_private = holders(grad) == holders_of_a_temporary()
         rows = backward.checked_rows(grad).reshape(len(ids), -1)
         rows = lookup.readable_rows(rows.to(arithmetic_dtype(dtype), copy=not is_private))
         return _table_gradient(ctx, Bags(ids, None, None, len(ids)), rows), None
@@ -59,8 +59,9 @@ class Rows(torch.autograd.Function):
 class Scores(torch.autograd.Function):
     """Computes `einsum("bd,bkd->bk", query, table[ids])`, with no row stored for an id in either pass.
 
-    The backward pass is two pooled sums, in which each score's gradient is its id's weight. The
-    query's gradient pools the table's rows, and the table's gradient pools the query's.
+    The scores are flat, since torch forbids changing in place a view that a Function has made. The
+    backward pass is two pooled sums, in which each score's gradient is its id's weight. The query's
+    gradient pools the table's rows, and the table's gradient pools the query's.
     """
 
     @staticmethod
@@ -68,8 +69,9 @@ class Scores(torch.autograd.Function):
         ids = lookup.narrowed(call.ids, len(table))
         ctx.call, ctx.table = call._replace(ids=ids), (table.shape, table.dtype)
         ctx.save_for_backward(query, table if query.requires_grad else None)
+        ctx.queries = len(query)
         bags = Bags(ids, None, None, len(query))
-        return lookup.dots(_sole_feature(table), bags, query).view(call.ids.shape)
+        return lookup.dots(_sole_feature(table), bags, query)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -77,12 +79,15 @@ class Scores(torch.autograd.Function):
         (shape, dtype), ids, padding = ctx.table, ctx.call.ids, ctx.call.padding
         trained = ids if padding is None else ids.masked_fill(ids == padding, -1)
         check_tensor(query, "The query", (arithmetic_dtype(dtype),))
-        if query.shape != (len(grad), shape[1]):
-            raise RuntimeError("The query was resized before backward. Run score again.")
+        if query.shape != (ctx.queries, shape[1]) or not query.is_cpu:
+            raise RuntimeError("The query was changed or moved before backward. Run score again.")
+        grad = grad.to_dense().reshape(ctx.queries, -1)
         if table is not None:
             check_tensor(table, "The table", FLOATS)
-            if (table.shape, table.dtype) != ctx.table:
-                raise RuntimeError("The table was replaced before backward. Run score again.")
+            if (table.shape, table.dtype) != ctx.table or not table.is_cpu:
+                raise RuntimeError(
+                    "The table was changed or moved before backward. Run score again."
+                )
         for_table = for_query = None
         if backward.must_be_differentiable(grad, query):
             values = (grad[:, :, None] * query[:, None]).flatten(0, 1)[trained >= 0]

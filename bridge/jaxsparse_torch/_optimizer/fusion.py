@@ -19,6 +19,7 @@ from jaxsparse._interop import share_huge_pages
 from .. import _compat
 from .._engine.pending import FactoredGrad, OutputGrad, PendingGrad, Readers, store_gradients
 from .._tensors.checks import FLOATS, is_ordinary
+from .._tensors.ownership import holders_of_a_temporary
 from .accumulation import has_other_hooks
 
 # Backward passes may run on several threads, and torch locks only its own accumulation.
@@ -59,10 +60,10 @@ class FusedTable:
 
         Returns:
             False if autograd has to accumulate an ordinary gradient instead: because a hook expects
-            one, because `.grad` already holds one, or because the table has changed.
+            one, because `.grad` already holds one, or because the table has changed or been frozen.
         """
         param = self.param
-        if has_other_hooks(param):
+        if has_other_hooks(param) or not param.requires_grad:
             return False
         pending = param.grad
         if type(pending) is PendingGrad:
@@ -98,8 +99,33 @@ def fused_tables(module: nn.Module) -> Mapping[str, FusedTable]:
     return _tables.get(module, _NONE)
 
 
-def check_tables(module: Any, only_identity: bool = False) -> Mapping[str, FusedTable]:
-    """Returns `fused_tables(module)`, after checking that none of them has changed.
+def tables_for_lookup(module: Any) -> Mapping[str, FusedTable]:
+    """Returns the fused tables that a `Fusable` module is about to read, after `check_tables`.
+
+    `torch.func.functional_call` puts other tensors in place of the tables for one call. Such a lookup
+    is simply not fused. If the tables have really been replaced, the step still raises.
+    """
+    tables = fused_tables(module)
+    if not tables:
+        return tables
+    layers = module._layers()
+    weights = [
+        _compat.parameters_of(layers[name]).get("weight") for name in tables if name in layers
+    ]
+    if not torch.is_grad_enabled() or any(type(weight) is Tensor for weight in weights):
+        pairs = zip(tables.items(), weights, strict=False)
+        return {name: table for (name, table), weight in pairs if weight is table.param}
+    check_tables(module)
+    return tables
+
+
+def unfuse(module: nn.Module) -> None:
+    """Returns a module's own tables to ordinary gradients, whichever call of `fuse` fused them."""
+    store_gradients(table.param for table in _tables.pop(module, _NONE).values())
+
+
+def check_tables(module: Any, only_identity: bool = False) -> None:
+    """Checks that none of a module's fused tables has changed.
 
     Args:
         module: A `Fusable` module.
@@ -124,7 +150,6 @@ def check_tables(module: Any, only_identity: bool = False) -> Mapping[str, Fused
                 f"{_describe(*_kind_of(param))}. After resizing or moving a table, call "
                 "optimizer.zero_grad() and optimizer.fuse(model) again."
             )
-    return tables
 
 
 @dataclasses.dataclass
@@ -153,6 +178,7 @@ def fuse(model: nn.Module, params: Iterable[Tensor]) -> Fusion:
     Returns:
         The handle, which has no tables if there are none to fuse.
     """
+    holders_of_a_temporary()  # This runs a backward pass, so it should not wait for the first one.
     trained, fused = set(map(id, params)), []
     for module, weights in _tables_in(model):
         # Another optimizer's tables stay fused, unless they have been replaced.

@@ -29,6 +29,10 @@ _count = operator.methodcaller("get", "step")
 
 def is_routine(param: Tensor, job: Job) -> bool:
     """Says whether a job steps the matrix `param` in the plainest way, on the kernels."""
+    if (
+        torch.is_inference_mode_enabled()
+    ):  # State that is made here must be cloned before a later step.
+        return False
     if isinstance(job, FactoredJob):
         return True
     return (
@@ -107,6 +111,7 @@ class Routine:
         rounds = self.group.get("stochastic_rounding")
         jobs: list[Job] = []
         fused: list[FusedJob] = []
+        held: list[object] = []
         for i, (grad, factored) in enumerate(
             zip(map(_grad, self._params), self._factored, strict=True)
         ):
@@ -115,7 +120,7 @@ class Routine:
             if type(grad) is PendingGrad:
                 if grad.factored is not factored or not (factored.parts and self._described[i]):
                     return None
-                fused.append((steps[count], seed, self._described[i], factored.shares()))
+                fused.append((steps[count], seed, self._described[i], factored.shares(held)))
                 continue
             if type(grad) is not Tensor or not grad.is_sparse:
                 return None
@@ -130,7 +135,7 @@ class Routine:
                 return None
             param, *state = tensors[i :: len(counts)]
             jobs.append(TensorJob(rows, steps[count], param, state, seed, True))
-        return [*jobs, FactoredJob(fused, tensors)] if fused else jobs
+        return [*jobs, FactoredJob(fused, tensors, held)] if fused else jobs
 
     def _tensors(self, states: list[State]) -> list[Any]:
         """Returns all the tables, then the first state array of each, and so on."""
@@ -140,4 +145,6 @@ class Routine:
     def _facts_of(self, states: list[State], tensors: list[Any]) -> object:
         # A count that is a tensor changes in place, and one that is a number is replaced.
         counts = [id(c) if isinstance(c, Tensor) else type(c) for c in map(_count, states)]
-        return memory_of(tensors), counts
+        # `swap_tensors` may keep a parameter's memory, but exchanges its `__dict__` and so its hooks.
+        attributes = list(map(id, map(vars, self._params)))
+        return memory_of(tensors), counts, attributes, self.group.get("stochastic_rounding")
