@@ -17,7 +17,7 @@ from . import _compat
 from ._exact_adamw import ExactAdamW
 from ._optimizer.base import Group, Optimizer, State
 from ._optimizer.fusion import Fusion, fusable_parameters, require_tables
-from ._optimizer.interrupts import uninterrupted
+from ._optimizer.interrupts import step_after
 from ._optimizer.members import JoinedState, Members, describe, owners_of, shared_parameter_error
 
 StateDict = dict[str, Any]
@@ -125,15 +125,7 @@ class CombinedOptimizer(TorchOptimizer):
         Returns:
             What `closure` returns, or None.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(uninterrupted)(self._step_members)
-        else:
-            uninterrupted(self._step_members)
-        return loss
+        return step_after(closure, self._step_members)
 
     def fuse(self, model: nn.Module) -> Fusion:
         """Fuses the tables of `model` that this package's members train. See `RowWiseAdagrad.fuse`.

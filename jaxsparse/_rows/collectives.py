@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._backend import Entries
+from .._compat import varying_axes
 from .._types import Tree
 from .bcoo import is_bcoo, with_data
 from .sparse_rows import SparseRows, is_sparse
@@ -85,6 +86,9 @@ def gathered(x: Array, axis_name: Hashable) -> Array:
         return jnp.zeros(x.shape, x.dtype)
     manual = jax.sharding.get_abstract_mesh().manual_axes
     for name in names:
+        # Ids that are the same on every device still go with each device's own values.
+        if name in manual and name not in varying_axes(x):
+            x = lax.pcast(x, name, to="varying")
         x = lax.all_gather(x, name, tiled=True, to="invarying" if name in manual else "varying")
     return x
 

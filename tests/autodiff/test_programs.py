@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxsparse
@@ -11,12 +11,21 @@ from tests.autodiff.programs import LOOKUPS, RESHAPED, WRAPPERS, model
 from tests.helpers import TABLE, TABLE_BYTES, assert_close, normal, temporaries, training_step
 
 
+# Their gradients list single entries. vmap turns a cond into a broadcast of the table, whose transpose
+# looks like the gradient of a bias, and stays dense. docs/gradients.md states this limit.
+BY_ENTRY = (
+    "dynamic_slice dynamic_slices along_axis_entries listed_columns one_column rows_and_entries "
+    "transposed flattened"
+)
+
+
 def check(lookup, *wrappers):
     loss, table = model(lookup, *wrappers), jnp.asarray(normal(0, 12, 4))
+    batches_a_cond = "cond" in wrappers and "vmap" in wrappers[wrappers.index("cond") :]
     both = jax.jit(lambda *args: [d.value_and_grad(loss)(*args) for d in (jaxsparse, jax)])
     for ids in ([1, 7, 1, -1, 0], [5, 5, 11, 2, -3], [0, 3, 3, 9, 4]):
         actual, expected = both(table, jnp.array(ids))
-        assert jaxsparse.is_sparse(actual[1])
+        assert jaxsparse.is_sparse(actual[1]) != (lookup in BY_ENTRY.split() and batches_a_cond)
         # JAX sums duplicates in bfloat16, and jaxsparse sums them in float32.
         tolerance = 3e-2 if "bfloat16" in lookup else 1e-4
         assert_close(actual, expected, tolerance, tolerance * float(abs(expected[1]).max()))
@@ -34,6 +43,7 @@ def test_each_wrapper_gives_the_gradient_of_jax_alone_and_under_vmap(wrapper):
 
 
 @settings(max_examples=25)
+@example("dynamic_slice", ["cond", "vmap"])
 @given(
     # This test also runs on the newest JAX, where nnx may not load. nnx looks rows up as linen does.
     st.sampled_from([name for name in [*LOOKUPS, *RESHAPED] if "nnx" not in name]),

@@ -12,7 +12,7 @@ from jaxsparse._optim.rowwise_adagrad import ROWWISE_ADAGRAD
 
 pytestmark = pytest.mark.usefixtures("native")
 MISMATCHES = {
-    "renamed": (ADAM, {"kernel": "adamant"}, "'adamant', which rule_list.h lacks"),
+    "renamed": (ADAM, {"kernel": "adamant"}, "'adamant', which rules/list.h lacks"),
     "unclaimed": (ADAM, {"kernel": None}, "no rule declares the kernel 'adam'"),
     "claimed twice": (ADAM, {"kernel": "identity"}, "several rules declare the kernel 'identity'"),
     "reordered": (ADAM, {"hyper": dict(reversed(ADAM.hyper.items()))}, "but its rule is"),

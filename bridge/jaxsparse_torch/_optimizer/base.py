@@ -20,7 +20,7 @@ from .._tensors.checks import check_storage
 from .._tensors.gradients import arithmetic_dtype, merge_repeats
 from .accumulation import guard
 from .fusion import Fusion, require_tables
-from .interrupts import uninterrupted
+from .interrupts import step_after, uninterrupted
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -66,15 +66,7 @@ class Optimizer(torch.optim.Optimizer):
         Returns:
             What `closure` returns, or None.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(uninterrupted)(self._step)
-        else:
-            uninterrupted(self._step)
-        return loss
+        return step_after(closure, self._step)
 
     def fuse(self, model: nn.Module) -> Fusion:
         """Makes jaxsparse's layers in `model` hand this optimizer their gradients in factored form.

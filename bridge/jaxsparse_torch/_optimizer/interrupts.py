@@ -3,6 +3,7 @@
 import _signal  # The `signal` module converts to enums, which costs a tenth of a small step.
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -33,3 +34,20 @@ def uninterrupted(write: Callable[[], None]) -> None:
             _signal.signal(_signal.SIGINT, handler)
         if held:
             handler(_signal.SIGINT, held.pop())
+
+
+def step_after(closure: Callable[[], Any] | None, write: Callable[[], None]) -> Any:
+    """Calls an optimizer's closure, if any, and then runs `write` uninterrupted and uncompiled.
+
+    Returns:
+        What `closure` returns, or None.
+    """
+    loss = None
+    if closure is not None:
+        with torch.enable_grad():
+            loss = closure()
+    if torch.compiler.is_compiling():
+        torch.compiler.disable(uninterrupted)(write)
+    else:
+        uninterrupted(write)
+    return loss
