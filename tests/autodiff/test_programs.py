@@ -10,7 +10,6 @@ import jaxsparse
 from tests.autodiff.programs import LOOKUPS, RESHAPED, WRAPPERS, model
 from tests.helpers import TABLE, TABLE_BYTES, assert_close, normal, temporaries, training_step
 
-
 # Their gradients list single entries. vmap turns a cond into a broadcast of the table, whose transpose
 # looks like the gradient of a bias, and stays dense. docs/gradients.md states this limit.
 BY_ENTRY = (

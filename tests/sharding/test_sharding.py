@@ -230,12 +230,12 @@ def test_each_device_holds_its_share_and_nothing_grows_with_the_table(
     assert init.memory_analysis().temp_size_in_bytes < 0.05 * TABLE_BYTES
     exchanged = exchanged_shapes(step)
     assert bool(exchanged) == (layout != "replicated" or batch != P())
-    # `lift` adds one row, which stands for every absent row.
-    assert all(size <= IDS + 1 for shape in exchanged for size in shape)
+    assert all(size <= IDS + 1 for shape in exchanged for size in shape)  # `lift` adds one row.
     calls = kernel_calls(step)
     rules = sorted(rule for call in calls for rule in call if rule != "identity")
     expected = (CALLS_ON_SPLIT_ROWS if layout == "both" else CALLS)[name]
-    assert (len(calls), rules) == (expected if backend == "native" else (0, []))
+    count = len(calls) + step.as_text().count('call_target="jaxsparse_overwrite"')
+    assert (count, rules) == (expected if backend == "native" else (0, []))
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])

@@ -165,7 +165,7 @@ class PendingGrad(Tensor):
         return self.coo
 
     # Assigning to `.data` is not an operator, so it would replace the empty tensor and go unnoticed.
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         """Returns the `data` of the stored gradient."""
         return self.stored().data

@@ -175,7 +175,7 @@ def _read(
 
 def _overwrite(mesh: AbstractMesh, task: Overwrite) -> Array:
     table, operands = task.table, (task.ids, task.values)
-    local = functools.partial(shard.overwrite, table.ndim - task.values.ndim + 1)
+    local = functools.partial(shard.overwrite, table.ndim - task.values.ndim + 1, task.distinct)
     return map_shards(local, mesh, [table], [table.ndim], [0], operands)[1][0]
 
 
@@ -188,9 +188,8 @@ def _step(mesh: AbstractMesh, job: Job) -> Result:
             functools.partial(shard.step_and_add, k, sharded_dims),
             (job.step, job.grad, job.seed),
         )
-        *state, param = map_shards(local, mesh, tables, sharded_dims, range(len(tables)), operands)[
-            1
-        ]
+        written = range(len(tables))
+        _, (*state, param) = map_shards(local, mesh, tables, sharded_dims, written, operands)
         return Result(param, tuple(state))
     result = Result(job.grad, ()) if job.step.changes_nothing else _apply_rule(mesh, job)
     update = jax.tree.map(replicated, result.update).expanded()

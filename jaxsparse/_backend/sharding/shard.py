@@ -82,9 +82,18 @@ class Shard:
             reference.read_rows(table, rising, self.rows, table.shape[self.k :]), sharded_dims
         )
 
-    def write(self, table: Array, values: Array, sharded_dims: int) -> Array:
-        """Writes this shard's part of `values`, which has a whole row for each id."""
-        return dispatch.run(Overwrite(table, self.ids, self.columns_of(values, sharded_dims)))
+    def write(self, table: Array, values: Array, sharded_dims: int, distinct: bool = True) -> Array:
+        """Writes this shard's part of `values`, which has a whole row for each id.
+
+        `distinct` says that the ids are those of summed entries, as in `Overwrite`.
+        """
+        ids, values = self.ids, self.columns_of(values, sharded_dims)
+        if (
+            distinct
+        ):  # The shard's own ids still ascend, but other shards' lie before and among them.
+            order = jnp.argsort(ids < 0, stable=True)
+            ids, values = jnp.where(ids < 0, self.rows, ids)[order], values[order]
+        return dispatch.run(Overwrite(table, ids, values, distinct))
 
 
 def read_rows(
@@ -96,11 +105,11 @@ def read_rows(
 
 
 def overwrite(
-    k: int, layout: Layout, tables: list[Array], operands: tuple[Array, Array]
+    k: int, distinct: bool, layout: Layout, tables: list[Array], operands: tuple[Array, Array]
 ) -> tuple[None, list[Array]]:
     """Runs an `Overwrite`, whose ids and values are the operands."""
     (table,), (ids, values) = tables, operands
-    return None, [Shard.of(layout, table, k, ids).write(table, values, table.ndim)]
+    return None, [Shard.of(layout, table, k, ids).write(table, values, table.ndim, distinct)]
 
 
 def step_and_add(
