@@ -202,6 +202,7 @@ def with_item(tensor, place, value):
 
 
 IDS, OFFSETS = torch.tensor([29, 1, 2, 3, 4, 5, 6, 899]), torch.arange(9)
+BY_NAME = dict.fromkeys(FEATURES, IDS[None] % 5)
 BAD = {
     "id of another table": ((with_item(IDS, 3, 5), OFFSETS), IndexError, "id 5 in feature 'tag'.*5 rows"),
     "negative id": ((with_item(IDS, 4, -1), OFFSETS), IndexError, "id -1 in feature 'bought'"),
@@ -216,6 +217,11 @@ BAD = {
     "missing feature": (({"tag": IDS[None]},), ValueError, "lacks the features \\['clicked'"),
     "flat feature": ((dict.fromkeys(FEATURES, IDS),), ValueError, "'clicked' has shape"),
     "float ids": ((IDS.float(), OFFSETS), TypeError, "int32 or int64"),
+    "float offsets": ((IDS, OFFSETS.float()), TypeError, "offsets is a tensor of torch.float32"),
+    "offsets for a matrix": ((IDS.view(2, 4), OFFSETS), ValueError, "must be flat"),
+    "integer weights": ((IDS, OFFSETS, IDS), TypeError, "Pass a float tensor"),
+    "flat weights for a dict": ((BY_NAME, None, torch.ones(8)), TypeError, "must be a dict"),
+    "weights for no feature": ((BY_NAME, None, {"x": torch.ones(1, 8)}), ValueError, "has \\['x'\\]"),
     "list": (([IDS],), TypeError, "input is a list"),
     "weights on a mean": ((IDS, OFFSETS, torch.ones(8)), ValueError, "'tag' has weights"),
     "too few weights": ((IDS, OFFSETS, torch.ones(7)), ValueError, "one weight for each id"),
