@@ -54,8 +54,11 @@ def advance(states: Sequence[State]) -> None:
             tensors.append(count)
         elif count is not None:
             state["step"] += 1
-    if tensors:
-        add_to_each(tensors, ONE, alpha=1)  # Adding a Python number is several times slower.
+    # Adding a Python number is several times slower than adding a tensor.
+    if len(tensors) == 1:
+        tensors[0].add_(ONE)
+    elif tensors:
+        add_to_each(tensors, ONE, alpha=1)
 
 
 class Routine:

@@ -48,7 +48,13 @@ void FillSource(const PooledGradient& g, int32_t first_row, int32_t* source) {
   int64_t begin = FirstId(g);
   for (int64_t row = 0; row < g.values.rows; ++row) {
     const int64_t end = bags.Start(g.first_bag + row + 1);
-    for (; begin < end; ++begin) *source++ = first_row + row;
+    // A vectorized fill costs more to set up than a bag of one id costs in all.
+    if (end - begin == 1) {
+      *source++ = first_row + row;
+    } else {
+      source = std::fill_n(source, end - begin, static_cast<int32_t>(first_row + row));
+    }
+    begin = end;
   }
 }
 
