@@ -6,6 +6,7 @@ from .fusing import FusedResult, request_fusing, step_with_fused_results
 from .hash_table import WIDTH, Find, HashTable, Insert
 from .job import Bags, Job, Overwrite, Result, RowDots
 from .kernels import cpu_backend
+from .memory import keep_memory, largest_kept_block
 from .mesh import mesh_of, replicated, sharding_of, untyped, use_mesh_of, without_mesh
 from .pages import on_huge_pages
 from .precision import is_half, round_to, widen, widened
@@ -46,6 +47,8 @@ __all__ = [
     "cpu_backend",
     "full_like",
     "is_half",
+    "keep_memory",
+    "largest_kept_block",
     "mesh_of",
     "on_huge_pages",
     "overwrite",
