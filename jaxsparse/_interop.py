@@ -27,6 +27,7 @@ from ._optim.exact_adamw import EXACT_ADAMW, skipped_steps
 from ._optim.ftrl import FTRL
 from ._optim.partial_rowwise_adam import PARTIAL_ROWWISE_ADAM
 from ._optim.rowwise_adagrad import ROWWISE_ADAGRAD
+from ._optim.rowwise_rmsprop import ROWWISE_RMSPROP
 from ._optim.sgd import MOMENTUM, NESTEROV_MOMENTUM
 from ._rows import SparseRows
 from ._rows.indices import count_rows
@@ -45,6 +46,7 @@ __all__ = [
     "PARTIAL_ROWWISE_ADAM",
     "PER_ROW_ADAM",
     "ROWWISE_ADAGRAD",
+    "ROWWISE_RMSPROP",
     "EmaWeights",
     "Entries",
     "FusedJob",

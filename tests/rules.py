@@ -65,6 +65,11 @@ RULES = {
         reference.partial_rowwise_adam(0.1, b1=0.8, b2=0.95, eps=1e-3, weight_decay=0.3),
         "partial_rowwise_adam",
     ),
+    "rowwise_rmsprop": Rule(
+        jaxsparse.rowwise_rmsprop(0.1, 0.95, 1e-3, weight_decay=0.3),
+        reference.rowwise_rmsprop(0.1, 0.95, 1e-3, 0.3),
+        "rowwise_rmsprop",
+    ),
     "ftrl": Rule(
         jaxsparse.ftrl(0.1, l1=0.5, l2=0.2, beta=0.3),
         reference.ftrl(0.1, 0.5, 0.2, 0.3),

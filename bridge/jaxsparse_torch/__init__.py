@@ -19,6 +19,7 @@ if typing.TYPE_CHECKING:
     from ._operators import enable_sparse_clipping
     from ._optax import OptaxOptimizer
     from ._partial_rowwise_adam import PartialRowWiseAdam
+    from ._rowwise_rmsprop import RowWiseRMSprop
     from ._sgd import SGD
     from ._swapping import convert, revert
 
@@ -36,6 +37,7 @@ _MODULES = {
     "_operators": ("enable_sparse_clipping",),
     "_optax": ("OptaxOptimizer",),
     "_partial_rowwise_adam": ("PartialRowWiseAdam",),
+    "_rowwise_rmsprop": ("RowWiseRMSprop",),
     "_sgd": ("SGD",),
     "_swapping": ("convert", "revert"),
 }
@@ -54,6 +56,7 @@ __all__ = [
     "OptaxOptimizer",
     "PartialRowWiseAdam",
     "RowWiseAdagrad",
+    "RowWiseRMSprop",
     "SparseAdam",
     "clip_grad_norm_",
     "clip_grad_value_",

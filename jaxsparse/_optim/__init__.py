@@ -16,6 +16,7 @@ from .lift import chain, lift
 from .multi_steps import MultiSteps
 from .partial_rowwise_adam import partial_rowwise_adam
 from .rowwise_adagrad import rowwise_adagrad
+from .rowwise_rmsprop import rowwise_rmsprop
 from .scaling import add_decayed_weights, scale_by_learning_rate
 from .sgd import sgd
 
@@ -36,6 +37,7 @@ __all__ = [
     "lift",
     "partial_rowwise_adam",
     "rowwise_adagrad",
+    "rowwise_rmsprop",
     "scale_by_adam",
     "scale_by_learning_rate",
     "scale_by_rss",

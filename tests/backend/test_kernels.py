@@ -81,7 +81,7 @@ def test_widths_with_specialized_loops(name, width, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", ["rowwise_adagrad", "partial_rowwise_adam", "per_row_adam", "exact"]
+    "name", ["rowwise_adagrad", "partial_rowwise_adam", "rowwise_rmsprop", "per_row_adam", "exact"]
 )
 def test_several_runs_that_add_up_to_such_a_width(name):
     check_against_xla(name, (900, 2_000), (2, 16), "uniform", "float32")

@@ -16,6 +16,7 @@ BUILDERS = {
     "SGD": lambda params, **options: ours.SGD(params, momentum=0.9, **options),
     "RowWiseAdagrad": ours.RowWiseAdagrad,
     "PartialRowWiseAdam": ours.PartialRowWiseAdam,
+    "RowWiseRMSprop": ours.RowWiseRMSprop,
     # With an accumulator that starts at 0, FTRL steps from the initial weights as the others do.
     "Ftrl": lambda params, **options: ours.Ftrl(params, initial_accumulator_value=0.0, **options),
     "ExactAdamW": ours.ExactAdamW,

@@ -185,7 +185,9 @@ def test_state_of_a_bfloat16_table_keeps_its_dtype_and_bits(name):
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     state = fresh.state_dict()["state"]
     assert_equal(state, optimizer.state_dict()["state"])
-    assert {v.dtype for v in state[0].values() if getattr(v, "ndim", 0)} == {torch.float32}
+    dtypes = {key: v.dtype for key, v in state[0].items() if getattr(v, "ndim", 0)}
+    assert dtypes.pop("row_count", torch.int32) == torch.int32
+    assert set(dtypes.values()) == {torch.float32}
 
 
 @pytest.mark.parametrize(

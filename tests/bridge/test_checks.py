@@ -51,7 +51,7 @@ def test_a_fully_sharded_layer_takes_the_plain_step_or_is_refused(name, mesh):
             optimizer.step()
         return layer.weight.detach()
 
-    if name in ("RowWiseAdagrad", "PartialRowWiseAdam", "Ftrl", "OptaxOptimizer"):
+    if "RowWise" in name or name in ("Ftrl", "OptaxOptimizer"):
         with pytest.raises(TypeError, match="DTensor"):
             run(lambda layer: fully_shard(layer, mesh=mesh))
     else:

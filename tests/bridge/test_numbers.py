@@ -169,6 +169,10 @@ RULES = {
         {"betas": (0.7, 0.9), "eps": 1e-2, "weight_decay": 0.3},
         reference.partial_rowwise_adam(0.1, b1=0.7, b2=0.9, eps=1e-2, weight_decay=0.3),
     ),
+    "RowWiseRMSprop": (
+        {"alpha": 0.9, "eps": 1e-2, "weight_decay": 0.3},
+        reference.rowwise_rmsprop(0.1, 0.9, 1e-2, 0.3),
+    ),
     "Ftrl": (
         {"l1": 0.6, "l2": 0.2, "beta": 0.4, "initial_accumulator_value": 0.3},
         reference.ftrl(0.1, l1=0.6, l2=0.2, beta=0.4, initial=0.3),
@@ -197,7 +201,7 @@ def test_rules_that_torch_lacks_match_the_reference(name, shape, k, dtype, toler
         grad = random_gradient(count, param, 5, k or 1)
         w, g = (x.cpu().numpy() for x in (param.detach().double(), grad.double().to_dense()))
         touched = (g != 0) | (k == 0)
-        if g.ndim > 1 and name == "PartialRowWiseAdam":
+        if g.ndim > 1 and "RowWise" in name:
             touched = touched.any(-1, keepdims=True)
         new, new_state = rule(w, -g, state, count)
         state = [np.where(touched, *pair) for pair in zip(new_state, state, strict=True)]

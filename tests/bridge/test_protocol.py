@@ -271,6 +271,8 @@ def test_tensors_cross_inside_a_compiled_function():
         (lambda p: ours.Adagrad(p, differentiable=True), "differentiable"),
         (lambda p: ours.AdamW(p, capturable=True), "capturable"),
         (lambda p: ours.SGD(p, nesterov=True), "momentum"),
+        (lambda p: ours.RowWiseRMSprop(p, alpha=1.0), "alpha: 1.0"),
+        (lambda p: ours.RowWiseRMSprop([{"params": p, "momentum": 0.9}]), "momentum=0.9"),
         (lambda p: ours.PartialRowWiseAdam(p, betas=(1.0, 0.9)), r"betas\[0\]: 1.0"),
         (lambda p: ours.PartialRowWiseAdam([{"params": p, "amsgrad": True}]), "amsgrad"),
         (lambda p: ours.PartialRowWiseAdam([{"params": p, "per_row_count": True}]), "per_row"),

@@ -42,6 +42,11 @@ def partial_rowwise_adam(lr, **options):
     return adam(lr, square=lambda g: row_mean(g**2), **options)
 
 
+def rowwise_rmsprop(lr, decay, eps, weight_decay):
+    options = {"b1": 0, "b2": decay, "eps": eps, "weight_decay": weight_decay}
+    return partial_rowwise_adam(lr, per_row_count=True, **options)
+
+
 def adagrad(lr, initial=0.1, eps=1e-7, eps_in_sqrt=True, square=np.square):
     def step(w, g, state, _):
         a = state[0] + square(g)

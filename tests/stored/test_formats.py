@@ -20,6 +20,10 @@ FORMATS = {
         jaxsparse.partial_rowwise_adam(0.1),
         {"[0].count": COUNT, "[0].mu": TABLE, "[0].nu": ROW},
     ),
+    "rowwise_rmsprop": (
+        jaxsparse.rowwise_rmsprop(0.1),
+        {"[0].nu": ROW, "[0].row_count": ("int32", (5,))},
+    ),
     "ftrl": (jaxsparse.ftrl(0.1), {".count": COUNT, ".linear": TABLE, ".sum_of_squares": TABLE}),
     "exact_adamw": (
         jaxsparse.exact_adamw(0.1),
@@ -71,6 +75,7 @@ def test_the_bridge_keeps_its_keys():
     assert keys(jaxsparse_torch.ExactAdamW) == {*moments, "owed", "history", "lagging"}
     assert keys(jaxsparse_torch.RowWiseAdagrad) == {"step", "sum"}
     assert keys(jaxsparse_torch.PartialRowWiseAdam) == moments
+    assert keys(jaxsparse_torch.RowWiseRMSprop) == {"step", "square_avg", "row_count"}
     assert keys(jaxsparse_torch.Ftrl) == {"step", "linear", "sum_of_squares"}
     saved = keys(lambda params: jaxsparse_torch.OptaxOptimizer(params, jaxsparse.adagrad(0.1)))
     assert saved == {"step", "optax[0].sum_of_squares['t']"}

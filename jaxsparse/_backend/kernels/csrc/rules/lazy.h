@@ -81,8 +81,14 @@ struct Adam : State<Holds::kNumberPerEntry, Holds::kNumberPerEntry> {
   }
 };
 
-// Implements Adam with bias corrections that follow each row's own count of updates. The count is
-// the third state array, and saturates in place of overflowing.
+// Adds one to a row's count of updates, which saturates in place of overflowing, and returns it.
+template <class T>
+T CountUpdate(const Row<T>& r) {
+  int32_t& count = *static_cast<int32_t*>(r.third);
+  return static_cast<T>(count += count < std::numeric_limits<int32_t>::max());
+}
+
+// Implements Adam with bias corrections that follow each row's own count of updates.
 template <class T, bool kNesterov>
 struct PerRowAdam : State<Holds::kNumberPerEntry, Holds::kNumberPerEntry, Holds::kCountPerRow> {
   static constexpr const char* kName = kNesterov ? "per_row_nesterov_adam" : "per_row_adam";
@@ -90,9 +96,7 @@ struct PerRowAdam : State<Holds::kNumberPerEntry, Holds::kNumberPerEntry, Holds:
 
   explicit PerRowAdam(Hyper& h) : adam(h) {}
   void operator()(Row<T> r) const {
-    int32_t& touches = *static_cast<int32_t*>(r.third);
-    touches += touches < std::numeric_limits<int32_t>::max();
-    const T count = static_cast<T>(touches), power = std::pow(adam.b1.decay, count);
+    const T count = CountUpdate(r), power = std::pow(adam.b1.decay, count);
     const T inverse_c1 = 1 / (1 - power), inverse_c2 = 1 / (1 - std::pow(adam.b2.decay, count));
     const T inverse_next_c1 = 1 / (1 - power * adam.b1.decay);
     ForEachEntry(r, [&](int64_t i) { adam(r, i, inverse_c1, inverse_c2, inverse_next_c1); });
@@ -152,6 +156,23 @@ struct PartialRowwiseAdam : State<Holds::kNumberPerEntry, Holds::kNumberPerRow> 
     ForEachEntry(r, [&](int64_t i) {
       r.update[i] = factor * (r.first[i] = b1.Blend(r.first[i], r.grad[i]));
     });
+  }
+};
+
+// Implements Adam without momentum, with a second moment and a count of updates for each row.
+template <class T>
+struct RowwiseRmsprop : State<Holds::kNumberPerRow, Holds::kNothing, Holds::kCountPerRow> {
+  static constexpr const char* kName = "rowwise_rmsprop";
+  T scale;
+  EmaWeights<T> average;
+  T eps;
+
+  explicit RowwiseRmsprop(Hyper& h) : scale(h.Scale()), average(h, "decay"), eps(h.Next("eps")) {}
+  void operator()(Row<T> r) const {
+    const T nu = *r.first = average.Blend(*r.first, MeanSquare(r.grad, r.size));
+    const T correction = 1 - std::pow(average.decay, CountUpdate(r));
+    const T factor = scale / (std::sqrt(nu / correction) + eps);
+    ForEachEntry(r, [&](int64_t i) { r.update[i] = factor * r.grad[i]; });
   }
 };
 

@@ -22,6 +22,7 @@ using RuleList = std::tuple<
     Adagrad<T, /*kEpsInSqrt=*/false>,
     RowwiseAdagrad<T>,
     PartialRowwiseAdam<T>,
+    RowwiseRmsprop<T>,
     Ftrl<T>,
     CatchUp<T>,
     ExactAdamW<T>>;

@@ -104,6 +104,7 @@ constexpr int64_t Numbers(Holds holds, int64_t row_size) {
 }
 
 // Declares a rule's state arrays, in the order of its Rule in Python. Every rule derives from it.
+// A count or a record must be kC, so a rule with only one other array leaves kB as kNothing.
 template <Holds kA = Holds::kNothing, Holds kB = Holds::kNothing, Holds kC = Holds::kNothing>
 struct State {
   static_assert(kA < Holds::kCountPerRow && kB < Holds::kCountPerRow);

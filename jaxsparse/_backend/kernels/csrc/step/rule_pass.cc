@@ -21,8 +21,9 @@ void ApplyRule(const Job& job, const Block& rows, const Operands<T>& operands) {
   const Rule rule(hyper);
   const Block block = rows;
   const Operands<T> o = operands;
-  const Matrix grad = job.grad.values, first = job.state[0], second = job.state[1],
-               third = job.state[2];
+  constexpr bool kHasSecond = Rule::kSecond != Holds::kNothing;
+  const Matrix grad = job.grad.values, first = job.state[0];
+  const Matrix second = kHasSecond ? job.state[1] : Matrix(), third = job.state[1 + kHasSecond];
   const int64_t width = WidthOf<kWidth>(grad);
   const int64_t size = Rule::kRowwise && kWidth == kAnyWidth ? job.last_axis : width;
 
