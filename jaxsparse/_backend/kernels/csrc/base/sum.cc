@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <type_traits>
+#include <utility>
 
 #include "base/instruction_set.h"
 #include "base/prefetch.h"
@@ -28,10 +30,32 @@ struct Vector {
     if constexpr (std::is_same_v<Format, Full<T>>) {
       std::memcpy(&numbers, from, sizeof numbers);
     } else {
-      T widened[kLength];
-#pragma omp simd
-      for (int64_t j = 0; j < kLength; ++j) widened[j] = Format::Widen(from[j]);
-      std::memcpy(&numbers, widened, sizeof numbers);
+      Widen<Format>(from, std::make_index_sequence<kLength>{});
+    }
+  }
+
+ private:
+  // Does what Format::Widen does, on a whole vector. GCC would vectorize a loop of those calls in
+  // halves and join them on the stack, where the load of the whole has to wait for both stores.
+  template <class Format, size_t... kLane>
+  void Widen(const uint16_t* from, std::index_sequence<kLane...>) {
+    typedef uint32_t Bits __attribute__((vector_size(sizeof(Numbers))));
+    if constexpr (!std::is_same_v<T, float> || kLength == 1) {
+      numbers = Numbers{Format::Widen(from[kLane])...};
+    } else if constexpr (std::is_same_v<Format, BFloat16>) {
+      numbers = reinterpret_cast<Numbers>(Bits{from[kLane]...} << 16);
+    } else {
+      constexpr uint32_t kRebias = (127 - 15) << 23;
+      const Bits half{from[kLane]...}, magnitude = half & 0x7fff;
+      const Bits is_subnormal = -((magnitude - 0x400) >> 31),
+                 is_special = -((0x7bff - magnitude) >> 31);
+      // A subnormal number is read with the least normal exponent, whose implied 1 is then taken
+      // off.
+      const Bits bits =
+          (magnitude << 13) + kRebias + (is_special & kRebias) + (is_subnormal & 1 << 23);
+      const Numbers value = reinterpret_cast<Numbers>(bits) -
+                            reinterpret_cast<Numbers>(is_subnormal & (kRebias + (1 << 23)));
+      numbers = reinterpret_cast<Numbers>(reinterpret_cast<Bits>(value) | (half & 0x8000) << 16);
     }
   }
 };
