@@ -12,6 +12,7 @@ import jax
 
 from ..rule import RULES_WITH_KERNELS, Rule
 from .abi import HANDLERS, VERSION, mismatches
+from .threads import cpu_quota
 
 _CHOICE = "JAXSPARSE_CPU_BACKEND"
 _REBUILD = "Install GCC or Clang, then reinstall jaxsparse with pip's --no-cache-dir"
@@ -61,6 +62,8 @@ def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(path))
     if loaded.jaxsparse_protocol() != VERSION:
         raise OSError(f"{path} was built from another version of jaxsparse")
+    if quota := cpu_quota():
+        loaded.jaxsparse_limit_threads(ctypes.c_int64(quota))
     return loaded
 
 

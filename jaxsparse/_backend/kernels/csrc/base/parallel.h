@@ -9,7 +9,10 @@
 #include <functional>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
+
+#include "base/threads.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -22,12 +25,21 @@ using Worker = std::function<void(int64_t number)>;
 
 // Describes a borrowed thread pool.
 struct Pool {
-  int64_t threads = 1;
+  using Start = std::function<void(int64_t count, const Worker& worker)>;
+
+  // Borrows a pool of `offered` threads, of which base/threads.h decides how many to use.
+  Pool(int64_t offered, Start start) : threads(ThreadsToUse(offered)), start(std::move(start)) {}
+
+  int64_t threads;
   // Tries to run workers 0 to count - 1, on any threads and at any time. It may skip some or throw.
-  std::function<void(int64_t count, const Worker& worker)> start;
+  Start start;
 
   // Returns the same pool, limited to `wanted` threads but to no fewer than one.
-  Pool AtMost(int64_t wanted) const { return {std::clamp<int64_t>(wanted, 1, threads), start}; }
+  Pool AtMost(int64_t wanted) const {
+    Pool limited = *this;
+    limited.threads = std::clamp<int64_t>(wanted, 1, threads);
+    return limited;
+  }
 };
 
 // The least memory traffic that repays waking a thread, and handing out a task.
@@ -68,7 +80,10 @@ void ParallelFor(const Pool& pool, int64_t count, const Task& task) {
   const int64_t workers = std::min(pool.threads, count);
   if (workers <= 1) {
     [[maybe_unused]] const NoSubnormals mode;
-    for (int64_t i = 0; i < count; ++i) task(i, 0);
+    for (int64_t i = 0; i < count; ++i) {
+      const TaskTimer timer;
+      task(i, 0);
+    }
     return;
   }
   struct alignas(64) Share {
@@ -87,6 +102,7 @@ void ParallelFor(const Pool& pool, int64_t count, const Task& task) {
       Share& share = (*shares)[owner];
       for (int64_t i; (i = first + share.claimed.fetch_add(1, std::memory_order_relaxed)) < end;) {
         try {
+          const TaskTimer timer;
           task(i, number);
         } catch (...) {
           if (!failed.exchange(true)) failure = std::current_exception();

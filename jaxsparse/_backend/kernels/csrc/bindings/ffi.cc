@@ -33,7 +33,7 @@ Pool PoolOf(ffi::ThreadPool& threads) {
     }
     LetWokenThreadsRun();
   };
-  return {std::max<int64_t>(threads.num_threads(), 1), start};
+  return {threads.num_threads(), start};
 }
 
 Type TypeOf(ffi::DataType type) {

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "base/instruction_set.h"
+#include "base/partition.h"
 #include "base/prefetch.h"
 #include "base/select.h"
 
@@ -12,7 +14,23 @@ namespace jaxsparse {
 namespace {
 
 constexpr int64_t kSelectionSize = 512, kAhead = 16;
-constexpr int64_t kMostThreads = 8;  // Each thread reads all the ids, so more would gain little.
+
+// Writes the rows for `count` of the ids, whose positions are the lower words of `positions`.
+template <class Position>
+void WriteRows(const OverwriteTask& task, const Position* positions, int64_t count) {
+  const auto row = [&](int64_t i) { return task.ids[static_cast<uint32_t>(positions[i])]; };
+  for (int64_t i = -kAhead; i < count; ++i) {
+    if (i + kAhead < count) {
+      for (int64_t at = 0; at < std::min(task.row_bytes, kBytesAhead); at += kCacheLine) {
+        Prefetch<kSecondLevel>(task.table, row(i + kAhead) * task.row_bytes + at);
+      }
+    }
+    if (i < 0) continue;
+    const int64_t given = task.shared ? 0 : static_cast<uint32_t>(positions[i]);
+    std::memcpy(task.table + row(i) * task.row_bytes, task.values + given * task.row_bytes,
+                task.row_bytes);
+  }
+}
 
 // Writes those rows of `task` whose ids lie in [first, first + size).
 void OverwriteRange(const OverwriteTask task, uint32_t first, uint32_t size) {
@@ -20,31 +38,28 @@ void OverwriteRange(const OverwriteTask task, uint32_t first, uint32_t size) {
     return static_cast<uint32_t>(task.ids[i]) - first < size;
   };
   ForEachSelection<kSelectionSize>(
-      task.count, in_range, [&](const int64_t* positions, int64_t count) {
-        for (int64_t i = -kAhead; i < count; ++i) {
-          if (i + kAhead < count) {
-            const int64_t start = task.ids[positions[i + kAhead]] * task.row_bytes;
-            for (int64_t at = 0; at < std::min(task.row_bytes, kBytesAhead); at += kCacheLine) {
-              Prefetch<kSecondLevel>(task.table, start + at);
-            }
-          }
-          if (i < 0) continue;
-          const char* row = task.values + (task.shared ? 0 : positions[i] * task.row_bytes);
-          std::memcpy(task.table + task.ids[positions[i]] * task.row_bytes, row, task.row_bytes);
-        }
-      });
+      task.count, in_range,
+      [&](const int64_t* positions, int64_t count) { WriteRows(task, positions, count); });
 }
 
 }  // namespace
 
 // Threads divide the table's rows, not the ids, so that no two threads write the same row.
 void Overwrite(const OverwriteTask& task, const Pool& pool) {
-  const int64_t bytes = task.count * task.row_bytes;
-  const Pool workers = pool.AtMost(std::min(bytes / kBytesPerThread, kMostThreads));
-  const auto begin = [&](int64_t part) { return task.rows * part / workers.threads; };
-  const auto overwrite = Vectorized<OverwriteRange>();
-  ParallelFor(workers, workers.threads, [&](int64_t part, int64_t) {
-    overwrite(task, begin(part), begin(part + 1) - begin(part));
+  const Pool workers = pool.AtMost(task.count * task.row_bytes / kBytesPerThread);
+  const int parts = workers.threads;
+  const auto bounds = SplitRows(task.ids, task.count, task.rows, parts);
+  if (parts <= kMostScannedParts) {
+    const auto overwrite = Vectorized<OverwriteRange>();
+    return ParallelFor(workers, parts, [&](int64_t part, int64_t) {
+      overwrite(task, bounds[part], bounds[part + 1] - bounds[part]);
+    });
+  }
+  Buffer memory;
+  std::vector<Partition> dealt{{task.ids, nullptr, task.count, bounds, memory}};
+  Partition::Deal(dealt, workers);
+  ParallelFor(workers, parts, [&](int64_t part, int64_t) {
+    WriteRows(task, dealt[0].Keys(part), dealt[0].Size(part));
   });
 }
 

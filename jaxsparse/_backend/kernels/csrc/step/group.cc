@@ -12,10 +12,6 @@
 namespace jaxsparse {
 namespace {
 
-// A sort key. The upper word is an id's offset within the range. The lower word is a payload that
-// travels with it: the entry's position, or its row of the values.
-using Key = uint64_t;
-
 // Points to the outputs of a sort, which become the fields of Groups and Runs with the same names.
 struct Sorted {
   int32_t* rows;
@@ -38,10 +34,10 @@ int64_t Select(const Entries& entries, uint32_t low, uint32_t range, Payload pay
   return kept;
 }
 
-// Sorts the `count` keys in scratch.keys into `out`, with one counter for each row of the range.
+// Sorts the `count` `keys` into `out`, with one counter for each row of the range.
 // Returns the number of distinct rows.
-int64_t CountingSort(int64_t count, uint32_t low, uint32_t range, SortMemory& scratch, Sorted out) {
-  const Key* keys = scratch.keys.Data<Key>();
+int64_t CountingSort(Key* keys, int64_t count, uint32_t low, uint32_t range, SortMemory& scratch,
+                     Sorted out) {
   uint32_t* next = scratch.counts.Reserve<uint32_t>(range);
   std::fill_n(next, range, 0);
   for (int64_t i = 0; i < count; ++i) ++next[keys[i] >> 32];
@@ -60,12 +56,13 @@ int64_t CountingSort(int64_t count, uint32_t low, uint32_t range, SortMemory& sc
 }
 
 // Does the same as CountingSort, in several passes, starting with the least significant digit.
-int64_t RadixSort(int64_t count, uint32_t low, uint32_t range, SortMemory& scratch, Sorted out) {
+int64_t RadixSort(Key* keys, int64_t count, uint32_t low, uint32_t range, SortMemory& scratch,
+                  Sorted out) {
   if (count == 0) return 0;
   const int bits = std::max(BitWidth(range - 1), 1), widest = std::clamp(BitWidth(count), 6, 12);
   const int passes = (bits + widest - 1) / widest, digit_bits = (bits + passes - 1) / passes;
   const uint32_t digits = 1u << digit_bits;
-  Key *from = scratch.keys.Data<Key>(), *to = scratch.spare_keys.Reserve<Key>(count);
+  Key *from = keys, *to = scratch.spare_keys.Reserve<Key>(count);
   uint32_t* next = scratch.counts.Reserve<uint32_t>(digits);
   for (int shift = 32; shift < 32 + bits; shift += digit_bits, std::swap(from, to)) {
     std::fill_n(next, digits, 0);
@@ -100,18 +97,22 @@ const T* SortWeights(const Entries& entries, uint32_t* order, int64_t count, Buf
 
 Groups Group(const Entries& entries, uint32_t low, uint32_t high, SortMemory& scratch,
              GroupMemory& memory) {
-  const uint32_t range = high - low;
   Key* keys = scratch.keys.Reserve<Key>(entries.count);
+  const int32_t* payloads = PayloadsOf(entries);
   const auto position = [](int64_t i) { return i; };
-  const auto source = [source = entries.source](int64_t i) { return source[i]; };
-  // Weights are found by position, so a weighted entry's source is looked up only after the sort.
-  const int64_t kept = entries.source && !entries.weights.data
-                           ? Select(entries, low, range, source, keys)
-                           : Select(entries, low, range, position, keys);
+  const auto payload = [payloads](int64_t i) { return payloads[i]; };
+  const int64_t kept = payloads ? Select(entries, low, high - low, payload, keys)
+                                : Select(entries, low, high - low, position, keys);
+  return GroupKeys(entries, keys, kept, low, high, scratch, memory);
+}
+
+Groups GroupKeys(const Entries& entries, Key* keys, int64_t kept, uint32_t low, uint32_t high,
+                 SortMemory& scratch, GroupMemory& memory) {
+  const uint32_t range = high - low;
   const Sorted out{memory.rows.Reserve<int32_t>(kept + 1),
                    memory.starts.Reserve<uint32_t>(kept + 1), memory.order.Reserve<uint32_t>(kept)};
   const bool crowded = range <= 2 * kept && range <= 1 << 17;
-  const int64_t size = (crowded ? CountingSort : RadixSort)(kept, low, range, scratch, out);
+  const int64_t size = (crowded ? CountingSort : RadixSort)(keys, kept, low, range, scratch, out);
   out.starts[size] = kept;
 
   Groups groups{out.rows, {size, out.starts, out.order, nullptr, kept}};
@@ -128,21 +129,6 @@ Groups AlreadyGrouped(const Entries& entries, int64_t table_rows) {
   const int64_t size =
       std::find_if(entries.ids, entries.ids + entries.count, outside) - entries.ids;
   return {entries.ids, {size, nullptr, nullptr, nullptr, size}};
-}
-
-std::vector<uint32_t> SplitRows(const Entries& entries, int64_t table_rows, int parts) {
-  std::vector<uint32_t> bounds(parts + 1, table_rows), sample;
-  bounds[0] = 0;
-  if (parts == 1) return bounds;
-  const int64_t stride = entries.count / (64 * parts) | 1;
-  for (int64_t i = 0; i < entries.count; i += stride) {
-    if (entries.ids[i] >= 0 && entries.ids[i] < table_rows) sample.push_back(entries.ids[i]);
-  }
-  std::sort(sample.begin(), sample.end());
-  for (int part = 1; part < parts && !sample.empty(); ++part) {
-    bounds[part] = sample[sample.size() * part / parts];
-  }
-  return bounds;
 }
 
 }  // namespace jaxsparse

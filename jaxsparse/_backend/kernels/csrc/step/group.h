@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "base/buffer.h"
 #include "base/job.h"
+#include "base/partition.h"
 #include "base/sum.h"
 
 namespace jaxsparse {
@@ -40,12 +40,19 @@ struct SortMemory {
 Groups Group(const Entries& entries, uint32_t low, uint32_t high, SortMemory& scratch,
              GroupMemory& memory);
 
+// Does the same for the `count` `keys` that a Partition has dealt to the range, and overwrites
+// them.
+Groups GroupKeys(const Entries& entries, Key* keys, int64_t count, uint32_t low, uint32_t high,
+                 SortMemory& scratch, GroupMemory& memory);
+
+// Returns the payloads that the keys of `entries` must carry, or null for their positions.
+inline const int32_t* PayloadsOf(const Entries& entries) {
+  // Weights are found by position, so a weighted entry's source is looked up only after the sort.
+  return entries.weights.data ? nullptr : entries.source;
+}
+
 // Returns the groups of `entries` whose ids are already sorted and distinct, without copying. The
 // first id outside [0, table_rows) starts the padding.
 Groups AlreadyGrouped(const Entries& entries, int64_t table_rows);
-
-// Returns parts + 1 bounds, from 0 to `table_rows`, that divide the table into ranges with about
-// equally many of `entries` in each. The bounds are estimated from a sample of the ids.
-std::vector<uint32_t> SplitRows(const Entries& entries, int64_t table_rows, int parts);
 
 }  // namespace jaxsparse
