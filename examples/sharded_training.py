@@ -108,6 +108,9 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", args.devices)
     if args.coordinator:
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
+        # On the CPU, only process 0 finds its programs in JAX's persistent cache. Under JAX 0.12
+        # a cached program and a newly compiled one then wait for each other for ever.
+        jax.config.update("jax_enable_compilation_cache", False)
         loopback = args.coordinator if args.coordinator.startswith("127.") else None
         jax.distributed.initialize(
             args.coordinator, args.processes, args.process_id, coordinator_bind_address=loopback

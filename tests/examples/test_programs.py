@@ -122,7 +122,11 @@ def saved(folder, step=50):
 def test_processes_match_one_device_also_through_a_kill_and_a_restart(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     run_python(*sharded(tmp_path / "one", 1, 1))
-    assert "4 devices in 2 processes" in run_python(*sharded(tmp_path / "two", 2, 2))
+    output = run_python(
+        *sharded(tmp_path / "two", 2, 2), JAX_COMPILATION_CACHE_DIR=str(tmp_path / "c")
+    )
+    assert "4 devices in 2 processes" in output
+    assert not list(tmp_path.glob("c/*"))  # A second run would hang on a cached program.
     assert_close(saved(tmp_path / "two"), saved(tmp_path / "one"), 1e-4, 1e-5)
 
     command, pids = [sys.executable, *sharded(tmp_path / "killed", 2, 1, steps=2000)], []
