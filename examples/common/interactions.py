@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from common import tables
-from common.tables import DataError
+from common.tables import DataError, Row
 
 USER_NAMES = ("user", "user_id", "uid", "customer", "customer_id", "visitor_id", "session_id")
 ITEM_NAMES = (
@@ -22,6 +22,7 @@ ITEM_NAMES = (
     "article_id",
     "track_id",
 )
+OTHER_NAMES = ("rating", "score", "count", "timestamp", "time", "date")
 FEWEST_ITEMS = 3  # One to hold out, one to predict in training, and one to predict it from.
 
 
@@ -38,7 +39,7 @@ def load(
     """Reads interactions, and holds out some of each user's items for testing.
 
     Args:
-        path: A CSV or TSV file with a row for each use. None reads Python's standard library.
+        path: A table with a row for each use, or LightGCN's lists. None reads Python's standard library.
         user_column: The name of the column of users, if it is not in `USER_NAMES`.
         item_column: The name of the column of items, if it is not in `ITEM_NAMES`.
 
@@ -66,21 +67,35 @@ def standard_library() -> list[list[str]]:
 
 
 def read(path: pathlib.Path, user_column: str | None, item_column: str | None) -> list[list[str]]:
-    """Returns the file's pairs of user and item. Without a known header, they are its first columns."""
-    rows = tables.read_rows(path)
+    """Returns the file's pairs of user and item."""
+    rows = tables.split_rows(tables.read_text(path), only_ids=True)
     pairs = tables.named_columns(rows, (USER_NAMES, ITEM_NAMES), (user_column, item_column))
     if pairs is None:
-        pairs = [(line, [*cells, ""][:2]) for line, cells in tables.without_title(path, rows)]
-        pairs = tables.without_header(path, pairs)
-        tables.note(
-            path,
-            "took the first column for users and the second for items. To choose others, name them in "
-            "a header, and pass --user-column and --item-column",
-        )
+        pairs = _unnamed_columns(path, tables.without_margins(path, rows))
     uses = tables.complete(path, pairs, "both ids")
     tables.note_similar(path, "users", (user for user, _ in uses))
     tables.note_similar(path, "items", (item for _, item in uses))
     return uses
+
+
+def _unnamed_columns(path: pathlib.Path, rows: list[Row]) -> list[Row]:
+    """Returns the pairs of a file whose header, if it has one, does not name both user and item."""
+    ragged = len({len(cells) for _, cells in rows}) > 1
+    numeric = all(cell.isdigit() for _, cells in rows for cell in cells)
+    if ragged and numeric and len({cells[0] for _, cells in rows}) == len(rows):
+        tables.note(path, "took each line for a user and that user's items, as in LightGCN's lists")
+        return [(line, [user, item]) for line, (user, *items) in rows for item in items]
+    body = tables.without_header(path, [(line, cells[:2]) for line, cells in rows])
+    user, item = 0, 1
+    if len(body) < len(rows) and len(header := rows[0][1]) > 1:
+        user, item = tables.place_columns(header, (USER_NAMES, ITEM_NAMES), OTHER_NAMES)
+        rows = [row for row in rows if row[1] != header]
+    tables.note(
+        path,
+        f"took column {user + 1} for users and column {item + 1} for items. To choose others, name them "
+        "in a header, and pass --user-column and --item-column",
+    )
+    return tables.select(rows, (user, item), max((len(cells) for _, cells in rows), default=0) + 1)
 
 
 def _split(pairs: list[list[str]]) -> Interactions:
@@ -92,7 +107,8 @@ def _split(pairs: list[list[str]]) -> Interactions:
     if used.nnz == 0:
         raise DataError(
             f"no user has {FEWEST_ITEMS} distinct items. Give a row for each use, with the user's id and "
-            "the item's, separated by a comma or a tab."
+            "the item's, separated by a comma or a tab. Lists of each user's items, as LightGCN has "
+            "them, are recognised only if they hold numbers and differ in length."
         )
     used = used[:, np.unique(used.indices)]
     sizes = np.diff(used.indptr)

@@ -1,4 +1,4 @@
-"""Reads a CSV or TSV file as people and spreadsheets save it, and finds its header."""
+"""Reads a table as people, spreadsheets and public data sets save it, and finds its header."""
 
 import contextlib
 import csv
@@ -50,13 +50,26 @@ def read_text(path: pathlib.Path) -> str:
     return unicodedata.normalize("NFC", re.sub("[\0\x1a\ufeff]", "", text))
 
 
-def read_rows(path: pathlib.Path) -> list[Row]:
-    """Returns the rows that are not blank, with cells stripped and trailing empty cells removed."""
-    content = re.sub(r'\A"?sep=[^\r\n]*', "", read_text(path))  # Drops Excel's separator hint.
+def split_rows(content: str, only_ids: bool = False) -> list[Row]:
+    """Finds the separator of a table's text, and splits the text into cells.
+
+    Args:
+        content: The result of `read_text`.
+        only_ids: Whether the cells hold no sentences, so that "::" or spaces may separate them too.
+
+    Returns:
+        The rows that are not blank, with cells stripped and trailing empty cells removed.
+    """
+    content = re.sub(r'\A"?sep=[^\r\n]*', "", content)  # Drops Excel's separator hint.
     lines = io.StringIO(content, newline=None).readlines()
     sample = lines[:500] + [line for line in lines[500:] if '"' in line][:100]
     dialect = clevercsv.Detector().detect("".join(sample), delimiters=list("\t;,|"))
     separator, quote = (dialect.delimiter or ",", dialect.quotechar) if dialect else (",", "")
+    if only_ids and not _is_common(separator, sample):
+        if _is_common("::", sample):
+            lines, separator = [line.replace("::", "\t") for line in lines], "\t"
+        elif _is_common(" ", sample):
+            separator = " "
     # Many programs write TSV without quoting, and there a quote is an ordinary character.
     quote = None if separator == "\t" and quote != '"' else '"'
     csv.field_size_limit(2**31 - 1)
@@ -81,7 +94,7 @@ def named_columns(
 ) -> list[Row] | None:
     """Finds a header by the names in it, and returns the wanted columns of the rows below.
 
-    Names are compared without regard to case, spaces and punctuation.
+    Names are compared without regard to case, spaces, punctuation and RecBole's types.
 
     Args:
         rows: The file's rows.
@@ -112,12 +125,48 @@ def named_columns(
     return None
 
 
-def without_title(path: pathlib.Path, rows: list[Row]) -> list[Row]:
-    """Returns `rows` without the one-cell rows that stand above a table of several columns."""
+def place_columns(
+    header: list[str], usual: Sequence[Sequence[str]], unwanted: Sequence[str] = ()
+) -> list[int]:
+    """Finds the wanted columns under a header that names only some of them, or none.
+
+    Args:
+        header: The header's cells.
+        usual: For each wanted column, the names that it often has.
+        unwanted: Names that no wanted column has.
+
+    Returns:
+        The position of each wanted column. Those without a known name take the other columns in order.
+
+    Raises:
+        DataError: If that order would be a guess between several columns, and is not the file's own.
+    """
+    names = _plain(header)
+    known = [next((names.index(x) for x in _plain(xs) if x in names), None) for xs in usual]
+    others = [i for i, name in enumerate(names) if i not in known and name not in _plain(unwanted)]
+    columns = [others.pop(0) if i is None and others else i for i in known]
+    if None in columns or (others and columns != list(range(len(usual)))):
+        listed = " and ".join(repr(xs[0]) for xs in usual)
+        raise DataError(
+            f"the header {header} does not show which columns are {listed}. Rename them."
+        )
+    return [i for i in columns if i is not None]
+
+
+def without_margins(path: pathlib.Path, rows: list[Row]) -> list[Row]:
+    """Returns `rows` without one-cell rows above the table, or the row numbers that pandas and R add."""
     start = next((i for i, (_, cells) in enumerate(rows) if len(cells) > 1), 0)
     if start:
         note(path, f"took everything above line {rows[start][0]} for a title")
-    return rows[start:]
+    rows = rows[start:]
+    if len(rows) < 2 or len(header := rows[0][1]) < 3 or header[0] not in ("", "Unnamed: 0"):
+        return rows
+    # A first row that merely lacks its first id has values that recur. pandas' default names do too.
+    numbered = header[1:] == [str(i) for i in range(len(header) - 1)]
+    if not numbered and any(set(header[1:]).intersection(cells) for _, cells in rows[1:]):
+        return rows
+    note(path, "skipped the first column, which has no name")
+    return [(line, cells[1:]) for line, cells in rows[numbered:]]
 
 
 def without_header(
@@ -191,5 +240,12 @@ def select(rows: list[Row], columns: Sequence[int], width: int) -> list[Row]:
     return [(line, [(cells + [""] * width)[i] for i in columns]) for line, cells in rows]
 
 
+def _is_common(separator: str, lines: list[str]) -> bool:
+    """Returns whether half of the later lines have `separator`. The earlier ones may be a title."""
+    found = [separator in line.strip(" \n") for line in lines if line.strip()]
+    later = found[(len(found) - 1) // 2 :]
+    return 2 * sum(later) >= len(later)
+
+
 def _plain(names: Sequence[str]) -> list[str]:
-    return [re.sub(r"[\W_]+", "", name).casefold() for name in names]
+    return [re.sub(r":(token|float)(_seq)?$|[\W_]+", "", name).casefold() for name in names]

@@ -1,10 +1,11 @@
-"""Reads labelled text from a table, from CLINC150's JSON or from Python's standard library."""
+"""Reads labelled text from a table, fastText's lines, CLINC150's JSON or Python's standard library."""
 
 import json
 import pathlib
 import random
 import re
 import sysconfig
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from common import tables
@@ -19,6 +20,8 @@ PACKAGES = """
 TEXT_NAMES = ("text", "sentence", "utterance", "query", "message", "review", "comment", "content")
 LABEL_NAMES = ("label", "class", "category", "intent", "target", "topic", "sentiment", "tag")
 ADVICE = "Put a header on the first line, and pass its names as --text-column and --label-column."
+# A label that a separator follows directly is a table's cell.
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,;|]+)(?!\S)")
 
 
 class Corpus(NamedTuple):
@@ -34,7 +37,8 @@ def load(
     """Reads labelled text, and holds out a tenth of it unless the file has splits of its own.
 
     Args:
-        path: A CSV or TSV file, or JSON in CLINC150's layout. None reads Python's standard library.
+        path: A CSV or TSV file, fastText's lines, or JSON in CLINC150's layout. None reads Python's
+            standard library.
         text_column: The name of the column of text, if it is not in `TEXT_NAMES`.
         label_column: The name of the column of labels, if it is not in `LABEL_NAMES`.
 
@@ -47,11 +51,17 @@ def load(
     if path is None:
         return _split(standard_library())
     with tables.blaming(path):
+        content = tables.read_text(path)
         if path.suffix.lower() == ".json":
-            train, test = _read_json(tables.read_text(path))
+            train, test = _read_json(content)
             merged = _merge_labels(path, train + test)
             return Corpus(merged[: len(train)], merged[len(train) :])
-        return _split(_merge_labels(path, _read_table(path, text_column, label_column)))
+        if _FASTTEXT_LABEL.search(re.split(r"[\r\n]", content.lstrip(), maxsplit=1)[0]):
+            pairs = _read_fasttext(path, content)
+        else:
+            pairs = _read_table(path, content, (text_column, label_column))
+        complete = tables.complete(path, pairs, "a text or a label")
+        return _split(_merge_labels(path, [(text, label) for text, label in complete]))
 
 
 def standard_library() -> list[Example]:
@@ -67,19 +77,27 @@ def standard_library() -> list[Example]:
     ]
 
 
-def _read_table(
-    path: pathlib.Path, text_column: str | None, label_column: str | None
-) -> list[Example]:
-    rows = tables.read_rows(path)
-    pairs = tables.named_columns(rows, (TEXT_NAMES, LABEL_NAMES), (text_column, label_column))
-    if pairs is None:
-        pairs = _unnamed_columns(path, rows)
-    return [(text, label) for text, label in tables.complete(path, pairs, "a text or a label")]
+def _read_fasttext(path: pathlib.Path, content: str) -> list[Row]:
+    """Returns the text and the first label of each line, such as `__label__pos cheap, and it works`."""
+    lines = re.split(r"\r\n?|\n", content)
+    if any(len(_FASTTEXT_LABEL.findall(line)) > 1 for line in lines):
+        tables.note(path, "kept only the first label of the lines that have several")
+    return [
+        (number, [_FASTTEXT_LABEL.sub("", line).strip(), [*_FASTTEXT_LABEL.findall(line), ""][0]])
+        for number, line in enumerate(lines, 1)
+        if line.strip()
+    ]
+
+
+def _read_table(path: pathlib.Path, content: str, chosen: Sequence[str | None]) -> list[Row]:
+    rows = tables.split_rows(content)
+    pairs = tables.named_columns(rows, (TEXT_NAMES, LABEL_NAMES), chosen)
+    return _unnamed_columns(path, rows) if pairs is None else pairs
 
 
 def _unnamed_columns(path: pathlib.Path, rows: list[Row]) -> list[Row]:
     """Orders two columns as text and label. The labels are the column with fewer distinct values."""
-    rows = tables.without_title(path, rows)
+    rows = tables.without_margins(path, rows)
     if not rows or len(rows[0][1]) != 2:
         raise DataError(f"found no table of just text and labels. {ADVICE}")
     rows = tables.select(rows, (0, 1), width=2)

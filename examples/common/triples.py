@@ -3,6 +3,7 @@
 import itertools
 import pathlib
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,9 @@ from common import tables
 from common.tables import DataError, Row
 
 NAMES = (
-    ("head", "subject", "source", "h", "s"),
-    ("relation", "predicate", "rel", "edge", "r", "p"),
-    ("tail", "object", "target", "t", "o"),
+    ("head", "head_id", "subject", "source", "h", "s"),
+    ("relation", "relation_id", "predicate", "rel", "edge", "r", "p"),
+    ("tail", "tail_id", "object", "target", "t", "o"),
 )
 
 
@@ -29,14 +30,15 @@ class Graph(NamedTuple):
 
 class _Table(NamedTuple):
     rows: list[Row]
-    named: bool  # Whether a header with known names gave the order of the columns.
+    named: bool  # Whether a header with known names, or OpenKE's layout, gave the order of the columns.
 
 
 def load(folder: pathlib.Path) -> Graph:
     """Reads a graph, and numbers its entities and relations in the order in which they first appear.
 
     Args:
-        folder: Holds train.txt, test.txt and perhaps valid.txt, or TSV or CSV files of those names.
+        folder: Holds train.txt, test.txt and perhaps valid.txt, TSV or CSV files of those names, or
+            OpenKE's train2id.txt and its like.
 
     Returns:
         The graph. Its `valid` split is empty if the folder has no such file.
@@ -56,7 +58,7 @@ def load(folder: pathlib.Path) -> Graph:
     for split, (rows, named) in splits.items():
         if not named:
             related = itertools.chain.from_iterable(table.rows for table in splits.values())
-            rows = tables.without_header(paths[split] or folder, rows, related)
+            rows = _below_header(paths[split] or folder, rows, related)
         if not rows and split != "valid":
             raise DataError(f"{folder} has no {split} triples. Put them in {split}.txt.")
         if split == "train" and not named:
@@ -72,9 +74,13 @@ def load(folder: pathlib.Path) -> Graph:
 
 def _read(path: pathlib.Path) -> _Table:
     with tables.blaming(path):
-        rows = tables.read_rows(path)
-        named = tables.named_columns(rows, NAMES)
-        rows = tables.without_title(path, rows) if named is None else named
+        rows = tables.split_rows(tables.read_text(path), only_ids=True)
+        if path.stem.lower().endswith("2id") and rows and len(rows[0][1]) == 1:
+            # OpenKE writes the number of triples, and then head, tail and relation.
+            named: list[Row] | None = tables.select(rows[1:], (0, 2, 1), width=3)
+        else:
+            named = tables.named_columns(rows, NAMES)
+        rows = tables.without_margins(path, rows) if named is None else named
         for line, cells in rows:
             if len(cells) != 3 or not all(cells):
                 raise DataError(
@@ -84,6 +90,14 @@ def _read(path: pathlib.Path) -> _Table:
     return _Table(rows, named is not None)
 
 
+def _below_header(path: pathlib.Path, rows: list[Row], related: Iterable[Row]) -> list[Row]:
+    """Drops a header that does not name all three columns, and orders those that it does name."""
+    body = tables.without_header(path, rows, related)
+    if len(body) == len(rows):
+        return rows
+    return tables.select(body, tables.place_columns(rows[0][1], NAMES), width=3)
+
+
 def _note_column_order(folder: pathlib.Path, rows: list[Row]) -> None:
     """Notes a middle column with too many distinct values to be likely to hold the relations."""
     heads, relations, tails = (len({cells[i] for _, cells in rows}) for i in range(3))
@@ -91,14 +105,16 @@ def _note_column_order(folder: pathlib.Path, rows: list[Row]) -> None:
         tables.note(
             folder,
             "took the columns for head, relation and tail, though the second does not have the fewest "
-            "distinct values. For another order, put those three names in a header",
+            f"distinct values. The {'first' if heads < tails else 'third'} column looks like the "
+            "relations. For another order, put those three names in a header",
         )
 
 
 def _find(folder: pathlib.Path, split: str) -> pathlib.Path | None:
     """Returns the file whose name ends in the split's name, if the folder has one."""
-    pattern = rf"(?i)(?!\.).*({'valid|dev' if split == 'valid' else split})\.(txt|tsv|csv)"
+    pattern = rf"(?i)(?!\.).*({'valid|dev' if split == 'valid' else split})(2id)?\.(txt|tsv|csv)"
     paths = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
+    paths = [path for path in paths if not path.stem.lower().endswith("2id")] or paths
     if len(paths) > 1:
         raise DataError(f"{folder} has several {split} files: {[p.name for p in paths]}. Keep one.")
     return paths[0] if paths else None

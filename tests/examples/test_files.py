@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from common import text_files, triples
+from common import interactions, text_files, triples
 from common.tables import DataError
 
 EXAMPLES = [
@@ -50,6 +50,8 @@ FORMS = {
         [("", "label", "id", "text"), *(("", b, i, a) for i, (a, b) in enumerate(EXAMPLES))]
     ),
     "joined": table([*HEADED[:3], HEADED[0], *HEADED[3:]]),
+    "pandas_index": table([("", "Frase", "Tipo"), *((i, *x) for i, x in enumerate(EXAMPLES))]),
+    "pandas_defaults": table([("", 0, 1), *((i, *x) for i, x in enumerate(EXAMPLES))]),
     "respelled_label": table([*HEADED[:-1], ("hello there", " GREET. ")]),
 }
 
@@ -196,6 +198,8 @@ def test_json_labels_that_differ_in_case_are_one(tmp_path, capsys):
         ("My graph\n\na\tr\tb\nb\tr\tc", "above line 3 for a title"),
         ("a\tr\tb\nb\tr\tA", "'a' and 'A' count as two entities"),
         ("a\tb\tr\nb\tc\tr", "the second does not have the fewest"),
+        ("a\tb\tr\nb\tc\tr", "The third column looks like the relations"),
+        ("r\ta\tb\nr\tb\tc", "The first column looks like the relations"),
     ],
 )
 def test_a_doubt_about_triples_is_noted(train, noted, tmp_path, capsys):
@@ -211,3 +215,100 @@ def test_a_missing_file_or_column_is_named(tmp_path):
         text_files.load(tmp_path / "absent.csv")
     with pytest.raises(DataError, match="no header names both 'Frase' and 'label'"):
         load(tmp_path, table(HEADED), text_column="Frase")
+
+
+@pytest.mark.parametrize(
+    "line", ["__label__{1} {0}\n", "__label__{1}\t{0}\r\n", "{0} __label__{1}\r"]
+)
+def test_fasttext_lines_are_no_table(line, tmp_path, capsys):
+    examples = [("cheap, and it works", "pos"), ('"broke; at once', "neg"), ("a, b", "pos")]
+    content = "".join(line.format(*example) for example in examples)
+    assert load(tmp_path, content, "train.txt") == sorted(examples)
+    assert not capsys.readouterr().err
+
+
+def test_fasttext_lines_with_several_labels_or_none_are_noted(tmp_path, capsys):
+    content = "__label__a __label__b x\n\nunlabelled\n__label__b y\n"
+    assert load(tmp_path, content) == [("x", "a"), ("y", "b")]
+    notes = capsys.readouterr().err
+    assert "only the first label" in notes and "from line 3" in notes
+
+
+USES = [[user, item] for user in ("7", "8", "9") for item in ("11", "12", "13")]
+
+
+def read_uses(tmp_path, content, user_column=None):
+    (tmp_path / "uses.dat").write_text(content)
+    return interactions.read(tmp_path / "uses.dat", user_column, None)
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("", "{user}::{item}::5::97830076{n}"),
+        ("UserID::MovieID", "{user}::{item}"),
+        ("", "{user} {item} 1"),
+        ("Ratings of May", '  "{user}"   {item} '),
+        ("item user", "{item} {user}"),
+        (",reviewer,asin", "{n},{user},{item}"),
+        (",0,1", "{n},{user},{item}"),
+        ("Rating,ISBN,User-ID", "5,{item},{user}"),
+        ("Ware;user", "{item};{user}"),
+        ("Kunde;date;Ware", "{user};May;{item}"),
+        ("user,song,plays", "{user},{item},{n}"),
+        ("rating:float\titem_id:token\tuser_id:token", "5\t{item}\t{user}"),
+    ],
+)
+def test_every_layout_gives_the_same_uses(header, row, tmp_path):
+    lines = [row.format(n=n, user=user, item=item) for n, (user, item) in enumerate(USES)]
+    assert read_uses(tmp_path, "\n".join([header, *lines])) == USES
+
+
+def test_a_chosen_column_is_found_with_or_without_its_recbole_type(tmp_path):
+    content = table(
+        [("item_id:token", "buyer:token"), *(use[::-1] for use in USES)], delimiter="\t"
+    )
+    assert (
+        read_uses(tmp_path, content, "buyer") == read_uses(tmp_path, content, "buyer:token") == USES
+    )
+
+
+def test_spaces_and_colons_inside_ids_separate_nothing(tmp_path):
+    uses = [[f"user {user} b", f"std::item {item}"] for user, item in USES]
+    assert read_uses(tmp_path, table(uses)) == uses
+    assert read_uses(tmp_path, "a,b 1\nc 1\nc 2\nc 3\n")[0] == ["a,b", "1"]
+
+
+def test_a_first_row_that_lacks_its_user_is_no_header_of_pandas(tmp_path):
+    assert read_uses(tmp_path, table([("", "11", 5), *((*use, 5) for use in USES)])) == USES
+
+
+def test_a_header_that_leaves_the_items_in_doubt_is_refused(tmp_path):
+    with pytest.raises(DataError, match="does not show which columns are 'user' and 'item'"):
+        read_uses(tmp_path, table([("Note", "Buch", "User-ID"), *((5, b, a) for a, b in USES)]))
+
+
+def test_lightgcn_lists_are_read_or_named(tmp_path, capsys):
+    assert read_uses(tmp_path, "7 11 12 13\n8 11 12 13 \n6\n9 11 12 13\n") == USES
+    assert "LightGCN" in capsys.readouterr().err
+    # Lists of one length could as well be numbered rows of user, item and rating.
+    (tmp_path / "train.txt").write_text("7 11 12 13\n8 11 12 13\n")
+    with pytest.raises(DataError, match="LightGCN"):
+        interactions.load(tmp_path / "train.txt")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "train", "test"),
+    [
+        ("2id.txt", "2\n5 6 5\n6 7 0\n", "1\n7 5 5\n"),
+        (".txt", "a r b\nb s c\n", "c r a\n"),
+        (".csv", "Von,Nach,relation\na,b,r\nb,c,s\n", ",Von,Nach,relation\n0,c,a,r\n"),
+        (".txt", "tail_id:token\trelation_id:token\thead_id:token\nb\tr\ta\nc\ts\tb", "c\tr\ta"),
+    ],
+)
+def test_every_layout_gives_the_same_graph(suffix, train, test, tmp_path):
+    (tmp_path / f"train{suffix}").write_text(train)
+    (tmp_path / f"test{suffix}").write_text(test)
+    (tmp_path / "entity2id.txt").write_text("1\na\t5\n")
+    graph = triples.load(tmp_path)
+    assert (graph.train.tolist(), graph.test.tolist()) == ([[0, 0, 1], [1, 1, 2]], [[2, 0, 0]])
