@@ -11,7 +11,17 @@ from scipy.sparse import csr_array
 from common import tables
 from common.tables import DataError, Row
 
-USER_NAMES = ("user", "user_id", "uid", "customer", "customer_id", "visitor_id", "session_id")
+USER_NAMES = (
+    "user",
+    "user_id",
+    "uid",
+    "customer",
+    "customer_id",
+    "visitor_id",
+    "session_id",
+    "reviewer",
+    "reviewer_id",
+)
 ITEM_NAMES = (
     "item",
     "item_id",
@@ -21,6 +31,8 @@ ITEM_NAMES = (
     "product_id",
     "article_id",
     "track_id",
+    "asin",
+    "isbn",
 )
 OTHER_NAMES = ("rating", "score", "count", "timestamp", "time", "date")
 FEWEST_ITEMS = 3  # One to hold out, one to predict in training, and one to predict it from.

@@ -60,7 +60,8 @@ def split_rows(content: str, only_ids: bool = False) -> list[Row]:
     Returns:
         The rows that are not blank, with cells stripped and trailing empty cells removed.
     """
-    content = re.sub(r'\A"?sep=[^\r\n]*', "", content)  # Drops Excel's separator hint.
+    # Excel's hint at the separator is no row, and nor is a fence that was copied from Markdown.
+    content = re.sub(r'\A("?sep=|```)[^\r\n]*|[\r\n]```\s*\Z', "", content)
     lines = io.StringIO(content, newline=None).readlines()
     sample = lines[:500] + [line for line in lines[500:] if '"' in line][:100]
     dialect = clevercsv.Detector().detect("".join(sample), delimiters=list("\t;,|"))

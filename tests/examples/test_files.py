@@ -251,6 +251,9 @@ def read_uses(tmp_path, content, user_column=None):
         ("Ratings of May", '  "{user}"   {item} '),
         ("item user", "{item} {user}"),
         (",reviewer,asin", "{n},{user},{item}"),
+        ("asin,reviewer", "{item},{user}"),
+        (",Kunde,Ware", "{n},{user},{item}"),
+        ("Rating,Buch,User-ID", "5,{item},{user}"),
         (",0,1", "{n},{user},{item}"),
         ("Rating,ISBN,User-ID", "5,{item},{user}"),
         ("Ware;user", "{item};{user}"),
@@ -301,6 +304,7 @@ def test_lightgcn_lists_are_read_or_named(tmp_path, capsys):
     ("suffix", "train", "test"),
     [
         ("2id.txt", "2\n5 6 5\n6 7 0\n", "1\n7 5 5\n"),
+        (".tsv", "```tsv\na\tr\tb\nb\ts\tc\n```\n", "c\tr\ta"),
         (".txt", "a r b\nb s c\n", "c r a\n"),
         (".csv", "Von,Nach,relation\na,b,r\nb,c,s\n", ",Von,Nach,relation\n0,c,a,r\n"),
         (".txt", "tail_id:token\trelation_id:token\thead_id:token\nb\tr\ta\nc\ts\tb", "c\tr\ta"),
