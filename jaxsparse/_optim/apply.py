@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.experimental.sparse import BCOO
@@ -15,7 +16,7 @@ from .._backend import Job
 from .._compat import is_traced
 from .._rows import SparseRows
 from .._rows.bcoo import stored, with_data
-from .._types import Params, State, Updates
+from .._types import Params, State, Tree, TreeDef, Updates
 from .core.trees import Gradients, is_leaf, shape_of
 
 
@@ -59,7 +60,8 @@ def apply_gradients(
         tx: Any transformation that takes these gradients.
         grads: A tree of dense arrays, `SparseRows` and `None`.
         state: The state of `tx`.
-        params: The parameters.
+        params: The parameters. A leaf whose gradient is `None` need not be an array, so this may be
+            a whole equinox model.
         key: As in `apply_updates`.
         **extra_args: Passed on to `tx.update`.
 
@@ -77,6 +79,8 @@ def apply_gradients(
             "The order is apply_gradients(tx, grads, state, params)."
         )
 
+    params, restore = _set_aside_untrained(params, grads, state)
+
     def step(fuse: bool) -> tuple[Params, State]:
         seeds = _seed_source(key)
         leaves = jax.tree.leaves(params, is_leaf=is_leaf)
@@ -85,10 +89,50 @@ def apply_gradients(
             updates, new_state = tx.update(grads, state, params, **extra_args)
         return _apply(params, updates, seeds), new_state
 
-    if not is_traced(grads, state, params):
-        return step(fuse=False)
-    # Removing dead code is what settles each step's choice between one pass and two.
-    return _jaxprs.without_dead_code(lambda: step(fuse=True))
+    if is_traced(grads, state, params):
+        # Removing dead code is what settles each step's choice between one pass and two.
+        new, new_state = _jaxprs.without_dead_code(lambda: step(fuse=True))
+    else:
+        new, new_state = step(fuse=False)
+    return restore(new), new_state
+
+
+def _set_aside_untrained(
+    params: Params, grads: Updates, state: State
+) -> tuple[Params, Callable[[Params], Params]]:
+    """Replaces the leaves that are no concern of the optimizer by `None`, as `eqx.filter` does.
+
+    Such a leaf is not an array of floats, and has neither a gradient nor any state. A name or an
+    activation function could not pass through a jaxpr, and a Python number would come out as an array.
+
+    Returns:
+        The other parameters, and a function that puts those leaves back into a tree like them.
+    """
+    structure: TreeDef
+    pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_leaf)
+    aside = {i: x for i, (_, x) in enumerate(pairs) if x is not None and not _holds_floats(x)}
+    if aside:
+        gradients = [path for path, _ in jax.tree.leaves_with_path(grads)]
+        states = [path for path, _ in jax.tree.leaves_with_path(state)]
+
+        def is_trained(path: jax.tree_util.KeyPath) -> bool:
+            has_gradient = any(x[: len(path)] == path for x in gradients)
+            return has_gradient or any(x[len(x) - len(path) :] == path for x in states)
+
+        aside = {i: x for i, x in aside.items() if not is_trained(pairs[i][0])}
+    if not aside:
+        return params, lambda new: new
+
+    def restore(new: Params) -> Params:
+        leaves = structure.flatten_up_to(new)
+        return structure.unflatten(aside.get(i, x) for i, x in enumerate(leaves))
+
+    return structure.unflatten(None if i in aside else x for i, (_, x) in enumerate(pairs)), restore
+
+
+def _holds_floats(leaf: Tree) -> bool:
+    """Returns whether `leaf` is a dense or sparse array of real or complex floats."""
+    return isinstance(leaf, Array | np.ndarray | BCOO) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def add_updates(

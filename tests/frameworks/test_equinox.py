@@ -56,6 +56,32 @@ def test_check_step_reads_filter_jit(donate, healthy):
     assert report.problems == [] if healthy else "not donated" in report.problems[0]
 
 
+@pytest.mark.parametrize(
+    ("tx", "dense"),
+    [
+        (jaxsparse.adagrad(0.1), optax.adagrad(0.1)),
+        (jaxsparse.lift(optax.adagrad(0.1)), optax.adagrad(0.1)),
+        (jaxsparse.exact_adamw(0.1, weight_decay=0.0), optax.adam(0.1)),
+    ],
+)
+def test_apply_gradients_takes_a_whole_model(tx, dense):
+    layers = eqx.nn.Embedding(weight=jnp.ones((9, 2))), eqx.nn.Lambda(jnp.sin), eqx.nn.Dropout(0.0)
+    model = {"net": eqx.nn.Sequential(layers), "counts": jnp.arange(3)}
+    params = eqx.filter(model, eqx.is_inexact_array)
+
+    def loss(model):
+        return jax.vmap(model["net"])(IDS).sum()
+
+    @eqx.filter_jit
+    def steps(model):
+        grads = jaxsparse.equinox.filter_grad(loss)(model)
+        updates, _ = dense.update(eqx.filter_grad(loss)(model), dense.init(params))
+        ours, _ = jaxsparse.apply_gradients(tx, grads, tx.init(params), model)
+        return ours, eqx.apply_updates(model, updates)
+
+    assert eqx.tree_equal(*steps(model), rtol=1e-5)  # This also compares what is not an array.
+
+
 def test_sparse_takes_a_tree_like_the_model():
     model = build()
     for wish in True, False:

@@ -1,8 +1,9 @@
-"""Checks stochastic rounding of half-precision parameters."""
+"""Checks how updates are applied: stochastic rounding, and leaves that are not arrays."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxsparse
@@ -58,3 +59,22 @@ def test_small_steps_add_up_in_bfloat16_only_with_a_key(backend, stochastic, exp
     )
     assert np.asarray(table[3], np.float64).mean() == pytest.approx(expected, abs=0.04)
     assert not table.at[3].set(0).any()
+
+
+@pytest.mark.parametrize("lift", [False, True])
+def test_leaves_that_are_not_arrays_pass_through_a_jitted_step(lift):
+    tx = jaxsparse.lift(optax.sgd(0.5, 0.9)) if lift else jaxsparse.sgd(0.5, 0.9)
+    others = {"name": "items", "activation": jnp.tanh, "width": 3, "dropout": 0.5}
+    others |= {"dtype": np.dtype("float32"), "type": np.float32, "key": jax.random.key(0)}
+    absent = dict.fromkeys(others)
+
+    @jax.jit
+    def step(table):
+        # Python numbers are parameters too, if they have a gradient or state.
+        trained = {"table": table, "scale": 2.0, "resting": 1.0}
+        grads = {"table": SparseRows([1], [4.0], (2,)), "scale": 2.0, "resting": None} | absent
+        new, _ = jaxsparse.apply_gradients(tx, grads, tx.init(trained | absent), trained | others)
+        assert all(new[name] is leaf for name, leaf in others.items())
+        return new["table"], new["scale"], new["resting"]
+
+    assert [x.tolist() for x in step(jnp.zeros(2))] == [[0, -2], 1, 1]
