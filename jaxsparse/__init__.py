@@ -9,7 +9,7 @@ import importlib
 import typing
 
 from ._autodiff import embedding_bag, grad, rows_read, value_and_grad
-from ._backend import cpu_backend
+from ._backend import cpu_backend, keep_memory
 from ._check import check_step
 from ._optim import (
     MultiSteps,
@@ -35,7 +35,7 @@ from ._optim import (
     sgd,
 )
 from ._rows import SparseRows, is_sparse, pmean, psum, sparse_mask
-from ._tables import IdMap, encode_ids, freeze_rows, grow, reset_rows
+from ._tables import IdMap, encode_ids, freeze_rows, grow, reset_rows, select_rows
 
 __version__ = "0.2.0"
 
@@ -63,6 +63,7 @@ __all__ = [
     "grad",
     "grow",
     "is_sparse",
+    "keep_memory",
     "lift",
     "partial_rowwise_adam",
     "pmean",
@@ -74,6 +75,7 @@ __all__ = [
     "scale_by_adam",
     "scale_by_learning_rate",
     "scale_by_rss",
+    "select_rows",
     "sgd",
     "sparse_mask",
     "value_and_grad",

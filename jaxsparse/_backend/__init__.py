@@ -11,7 +11,7 @@ from .mesh import mesh_of, replicated, sharding_of, untyped, use_mesh_of, withou
 from .pages import on_huge_pages
 from .precision import is_half, round_to, widen, widened
 from .rule import IDENTITY, Rule, Slot, Step
-from .sharding.arrays import appended, full_like, shard_like, take, where
+from .sharding.arrays import appended, full_like, selected, shard_like, take, where
 from .sharding.operations import (
     add_rows,
     coalesce,
@@ -59,6 +59,7 @@ __all__ = [
     "rows_of",
     "run",
     "segments_of",
+    "selected",
     "shard_like",
     "sharding_of",
     "step",

@@ -1,8 +1,9 @@
-"""Manages tables whose rows change: maps raw ids to rows, and resets, appends and freezes rows."""
+"""Manages tables whose rows change: maps raw ids to rows, and resets, adds, moves and freezes rows."""
 
 from .encoding import encode_ids
 from .freeze import freeze_rows
 from .id_map import IdMap
 from .reset import grow, reset_rows
+from .select import select_rows
 
-__all__ = ["IdMap", "encode_ids", "freeze_rows", "grow", "reset_rows"]
+__all__ = ["IdMap", "encode_ids", "freeze_rows", "grow", "reset_rows", "select_rows"]

@@ -1,11 +1,8 @@
 """Gives rows fresh optimizer state, when they are reused for a new id or appended to a table."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
 from .. import _backend
 from .._backend import Overwrite
@@ -14,8 +11,9 @@ from .._optim.core.row_state import FreshState, row_state
 from .._optim.core.trees import is_leaf
 from .._optim.multi_steps import without_pending
 from .._rows.indices import count_rows, ravel, stacked, unravel
+from .._rows.row_masks import as_mask, ids_of_mask
 from .._types import Params, State, Tree, TreeDef
-from .leaves import ChosenTable, chosen_tables
+from .leaves import check_order, chosen_tables, rows_of_values
 
 
 def reset_rows(
@@ -31,12 +29,13 @@ def reset_rows(
         tx: The transformation.
         params: The parameters.
         state: The state of `tx`.
-        rows: The rows to reset, as a tree like `params`. At a table it has an array of ids, or a
-            tuple of arrays for several sparse dimensions. Elsewhere it has `None`. Ids may repeat,
-            and -1 is padding.
+        rows: The rows to reset, as a tree like `params`. At a table it has an array of ids, a
+            tuple of arrays for several sparse dimensions, or a boolean mask. Elsewhere it has
+            `None`. Ids may repeat, and -1 is padding. A traced mask costs time for every row.
         values: The rows' new values, as a tree like `params` or a prefix of one, such as a single
             number. Each entry must broadcast to `table[ids]`. `None` keeps the present values. A
-            repeated id gets one of the values given for it.
+            repeated id gets one of the values given for it. With a mask, an entry may have the whole
+            table's shape, and under jit it must broadcast to that shape.
 
     Returns:
         The new `(params, state)`. Under jit with donation, both change in place.
@@ -47,7 +46,7 @@ def reset_rows(
     >>> table[1].item(), state[0].sum_of_squares.tolist()
     (5.0, [9.0, 0.0])
     """
-    _check_order("reset_rows(tx, params, state, rows, values)", tx)
+    check_order("reset_rows(tx, params, state, rows, values)", tx)
     tables = chosen_tables(params, rows, "rows")
     arrays = row_state(tx, params, state, tables)
     structure: TreeDef
@@ -55,7 +54,11 @@ def reset_rows(
     new_values, ids, columns = spread(values, params, is_leaf, "values", prefix=True), {}, {}
     with _backend.use_mesh_of(params, state, rows):
         for i, table in tables.items():
-            indices = stacked(table.given, table.shape, table.name)
+            chosen = table.given
+            if (mask := as_mask(chosen, table.shape, table.name)) is not None:
+                shape = getattr(new_values[i], "shape", None)
+                chosen = ids_of_mask(mask, padded=shape == table.shape)
+            indices = stacked(chosen, table.shape, table.name)
             *batch, k = indices.shape
             if k > max(len(table.shape) - 1, 1):
                 raise ValueError(
@@ -67,7 +70,7 @@ def reset_rows(
             state = without_pending(state, table.path, ids[i], table.shape, k)
             if new_values[i] is not None:
                 weight = jnp.asarray(weights[i])
-                given = _rows_of_values(new_values[i], tuple(batch), table, k).astype(weight.dtype)
+                given = rows_of_values(new_values[i], tuple(batch), table, k).astype(weight.dtype)
                 weights[i] = _backend.overwrite(Overwrite(weight, ids[i], given))
         params = structure.unflatten(weights)
         leaves, structure = jax.tree.flatten(state)
@@ -111,7 +114,7 @@ def grow(
     >>> table.shape, state[0].mu.shape
     ((12, 4), (12, 4))
     """
-    _check_order("grow(tx, params, state, new_rows)", tx)
+    check_order("grow(tx, params, state, new_rows)", tx)
     tables = chosen_tables(params, new_rows, "new_rows")
     arrays = row_state(tx, params, state, tables)
     structure: TreeDef
@@ -140,25 +143,3 @@ def grow(
     # table. This call raises if it does.
     row_state(tx, params, state, ())
     return params, state
-
-
-def _check_order(call: str, tx: object) -> None:
-    """Raises if `tx` is not a transformation, which suggests that the arguments are out of order."""
-    if not hasattr(tx, "init"):
-        raise TypeError(f"tx is a {type(tx).__name__}, not a transformation. The order is {call}.")
-
-
-def _rows_of_values(values: Tree, batch: tuple[int, ...], table: ChosenTable, k: int) -> Array:
-    """Broadcasts `values` to one row for each id, or to a single row that serves all ids.
-
-    The ids have shape `batch`, and index the first `k` axes of the table.
-    """
-    array, row = _backend.replicated(jnp.asarray(values)), table.shape[k:]
-    ids = batch if array.ndim > len(row) else ()
-    try:
-        return jnp.broadcast_to(array, (*ids, *row)).reshape(math.prod(ids), *row)
-    except ValueError:
-        raise ValueError(
-            f"The values for {table.name} have shape {array.shape}, which does not broadcast to "
-            f"{(*batch, *row)}. Give one number, one row, or a row for each id."
-        ) from None

@@ -156,6 +156,35 @@ def test_many_rows_are_written_whole_by_any_thread(native, padding):
         assert_same_bits(written, expected)
 
 
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_mask_stands_for_its_ids(run):
+    state, mask, values = used_state(EXACT, ONES), np.isin(np.arange(10), [3, 8]), normal(0, 10, 4)
+    expected = reset_rows(EXACT, ONES, state, [3, 8], values[mask])
+    assert_same_bits(run(lambda x: reset_rows(EXACT, ONES, state, x, values))(mask), expected)
+    assert_same_bits(reset_rows(EXACT, ONES, state, mask.tolist(), values[mask]), expected)
+    caught_up = run(lambda x: catch_up(ONES, state, x))
+    assert_same_bits(caught_up(mask), caught_up(np.array([3, 8])))
+
+
+def test_the_state_of_an_nnx_optimizer_is_refused_with_a_fix_that_works():
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Embed(10, 4, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, EXACT, wrt=nnx.Param)
+    params, state = nnx.state(model, nnx.Param), optimizer.opt_state
+    added = jax.tree.map(lambda _: ONES[:2], nnx.as_pure(params))
+    for call in (
+        lambda: grow(EXACT, nnx.as_pure(params), state, added),
+        lambda: reset_rows(EXACT, params, state, None),
+        lambda: catch_up(params, state),
+    ):
+        with pytest.raises(ValueError, match=r"nnx\.as_pure.*nnx\.pure"):
+            call()
+    params, state = grow(EXACT, nnx.as_pure(params), nnx.as_pure(state), added)
+    nnx.update(model, params)
+    nnx.update(optimizer.opt_state, nnx.state(state))
+    assert model.embedding.shape == optimizer.opt_state.mu["embedding"].shape == (12, 4)
+
+
 def test_nothing_to_do_changes_nothing():
     state = used_state(EXACT, ONES)
     assert_same_bits(reset_rows(EXACT, ONES, state, [], 0.0), (ONES, state))
@@ -192,7 +221,9 @@ BY_SIZE = optax.partition(
     [
         (lambda s: reset_rows(ONES, s, ADAM, [1]), TypeError, "The order is"),
         (lambda s: reset_rows(ADAM, ONES, s, [11]), IndexError, "has 10 rows"),
-        (lambda s: reset_rows(ADAM, ONES, s, np.ones(10, bool)), TypeError, "must be integers"),
+        (lambda s: reset_rows(ADAM, ONES, s, np.ones(10)), TypeError, "must be integers"),
+        (lambda s: reset_rows(ADAM, ONES, s, np.ones(9, bool)), ValueError, "mask of shape"),
+        (lambda s: reset_rows(ADAM, ONES, s, ONES > 0), ValueError, "only whole rows"),
         (lambda s: reset_rows(ADAM, ONES, s, (1, 2)), ValueError, "only whole rows"),
         (lambda s: reset_rows(ADAM, ONES, s, [1], ONES), ValueError, "does not broadcast"),
         (lambda s: reset_rows(ADAM, {"a": ONES}, s, [1]), ValueError, "tree like the parameters"),

@@ -55,6 +55,7 @@ def test_rows_come_and_go_as_on_one_device(backend, kind, layout, name, is_curre
         for keys in batches:
             carry = step(*carry, put(keys, P("x")))
         table, state = jaxsparse.grow(tx, *carry[:2], normal(1, 4, 4))
+        table, state = jaxsparse.select_rows(tx, table, state, np.r_[15:2:-1, -1, 0, 0], 0.5)
         return table, jax.jit(tx.update)(table, state, table), state, carry
 
     expected = run(lambda x, _: jnp.asarray(x))
@@ -68,6 +69,8 @@ def test_rows_come_and_go_as_on_one_device(backend, kind, layout, name, is_curre
         assert new.sharding.is_equivalent_to(old.sharding, new.ndim)
     with pytest.raises(ValueError, match="Add a multiple of"):
         jaxsparse.grow(tx, old_table, old_state, normal(1, 3, 4))
+    with pytest.raises(ValueError, match="Give it a multiple of"):
+        jaxsparse.select_rows(tx, old_table, old_state, [0, 1, 2])
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])

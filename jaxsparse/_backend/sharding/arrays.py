@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..._compat import is_traced
 from ..._types import Tree
+from ..entries import along_rows
 from ..mesh import mesh_of, sharding_of, use_mesh_of
 from ..pages import on_huge_pages
 from .partition import Layout, map_shards
@@ -75,25 +77,64 @@ def appended(table: Array, rows: Array, count: int) -> Array:
     Returns:
         The longer table, sharded as the old one is.
     """
-    table, mesh = jnp.asarray(table), mesh_of(table)
+    table = jnp.asarray(table)
 
     def join(table: Array, rows: Array) -> Array:
         added = jnp.broadcast_to(rows.astype(table.dtype), (count, *table.shape[1:]))
         return jnp.concatenate([table, added])
 
-    if not mesh:
-        return on_huge_pages(join(table, rows))
-    sharding = sharding_of(table)
-    parts = math.prod(mesh.shape[axis] for axis in Layout.of(sharding.spec).along(0))
-    if count % parts:
+    if count % (parts := _row_shards(table)):
         raise ValueError(
             f"A table whose rows are split into {parts} shards cannot grow by {count}. "
             f"Add a multiple of {parts} rows."
         )
+    return _rebuilt(join, table, rows)
+
+
+def selected(table: Array, ids: Array, new: Array) -> Array:
+    """Builds a table from chosen rows of another.
+
+    Args:
+        table: The array to take rows from.
+        ids: For each row of the result, a row of `table`, or -1. Their number must be a multiple of
+            the number of row shards.
+        new: What the result holds where the id is -1, in a shape that broadcasts to the result's.
+
+    Returns:
+        The new table, sharded as the old one is.
+    """
+    table = jnp.asarray(table)
+    if len(ids) % (parts := _row_shards(table)):
+        raise ValueError(
+            f"A table whose rows are split into {parts} shards cannot have {len(ids)} rows. "
+            f"Give it a multiple of {parts} rows."
+        )
+    return _rebuilt(_select, table, ids, new)
+
+
+@jax.jit
+def _select(table: Array, ids: Array, new: Array) -> Array:
+    new = jnp.broadcast_to(new.astype(table.dtype), (len(ids), *table.shape[1:]))
+    if not len(table):
+        return new
+    return jnp.where(along_rows(ids < 0, new), new, table.at[ids].get(mode="clip"))
+
+
+def _row_shards(table: Array) -> int:
+    """Returns the number of shards into which a table's first axis is split."""
+    if not (mesh := mesh_of(table)):
+        return 1
+    return math.prod(mesh.shape[axis] for axis in Layout.of(sharding_of(table).spec).along(0))
+
+
+def _rebuilt(build: Callable[..., Array], table: Array, *operands: Array) -> Array:
+    """Returns `build(table, *operands)`, which may have another length, sharded as the table is."""
+    if not (mesh := mesh_of(table)):
+        return on_huge_pages(build(table, *operands))
     typed = jax.typeof(table).sharding
-    on_shards = jax.sharding.auto_axes(join, out_sharding=typed) if mesh.explicit_axes else join
-    placed = None if is_traced(table) else sharding
-    return on_huge_pages(jax.jit(on_shards, out_shardings=placed)(table, rows))
+    on_shards = jax.sharding.auto_axes(build, out_sharding=typed) if mesh.explicit_axes else build
+    placed = None if is_traced(table) else sharding_of(table)
+    return on_huge_pages(jax.jit(on_shards, out_shardings=placed)(table, *operands))
 
 
 def shard_like(table: Array, x: Array, dims: int) -> Array:

@@ -25,7 +25,7 @@ from ... import _backend, _jaxprs
 from ..._rows.bcoo import stored
 from ..._types import Params, State, Tree, TreeDef
 from .pending import FROZEN_KEY, PendingSteps, has_pending_steps
-from .trees import is_leaf, shape_of
+from .trees import is_leaf, refuse_nnx_variables, shape_of
 
 Shape = tuple[int, ...]
 
@@ -88,6 +88,7 @@ def row_state(
     given = {_as_from_init(path): x for path, x in jax.tree.leaves_with_path(state)}
     for path, shape in expected.items():
         if path not in given or shape_of(given[path]) != shape:
+            refuse_nnx_variables(state)
             found = f"has shape {shape_of(given[path])}" if path in given else "is missing"
             raise ValueError(
                 f"The state at {keystr(path) or 'the root'} {found}, but tx.init(params) gives it "

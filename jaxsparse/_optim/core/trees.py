@@ -5,6 +5,7 @@ sparse matrix, or the gradient of one. Optimizers treat a BCOO as the dense arra
 values.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -191,6 +192,20 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
     """Returns the shape of an array or of a BCOO's stored values, and `()` for what has no shape."""
     leaf = stored(leaf)
     return tuple(leaf.shape) if hasattr(leaf, "shape") else ()
+
+
+def refuse_nnx_variables(state: Tree) -> None:
+    """Raises a ValueError if `state` is an `nnx.Optimizer`'s, whose arrays are wrapped in variables."""
+    # flax is optional, and no such variable can exist unless the user has imported it.
+    wrapper: Any = getattr(sys.modules.get("flax.nnx"), "OptState", ())
+    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, wrapper))
+    if any(isinstance(node, wrapper) for node in nodes):
+        raise ValueError(
+            "The state holds the variables of an nnx.Optimizer in place of arrays. Unwrap both the "
+            "parameters and the state with nnx.as_pure, which older flax calls nnx.pure. Write the "
+            "results back with nnx.update(model, params) and "
+            "nnx.update(optimizer.opt_state, nnx.state(state))."
+        )
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

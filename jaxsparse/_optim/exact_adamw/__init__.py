@@ -21,6 +21,7 @@ from ..._masks import spread
 from ..._rows import SparseRows, is_sparse
 from ..._rows.bcoo import stored
 from ..._rows.indices import count_rows, ravel, stacked
+from ..._rows.row_masks import as_mask, ids_of_mask
 from ..._types import Hyper, Mask, Params, State, Tree, TreeDef, Updates
 from ..apply import add_updates
 from ..core.averages import EmaWeights
@@ -32,7 +33,7 @@ from ..core.transform import (
     sparse_transformation,
     step_tree,
 )
-from ..core.trees import Gradients, is_leaf, map_params, shape_of
+from ..core.trees import Gradients, is_leaf, map_params, refuse_nnx_variables, shape_of
 from ..scaling import Rate, expand_mask
 from . import skipped_steps
 from .skipped_steps import PERIOD, SkippedSteps
@@ -241,9 +242,9 @@ def catch_up(params: Params, state: State, rows: Tree = None) -> tuple[Params, S
         params: The parameters.
         state: The state of `exact_adamw`, or of a chain or wrapper that holds it.
         rows: The rows to catch up, as a tree like `params`, such as `rows_read` returns. At each
-            table it has an array of ids, or a tuple of arrays for several sparse dimensions. It has
-            `None` where nothing is needed. Ids may repeat, and -1 is padding. By default, every row
-            of every parameter is caught up.
+            table it has an array of ids, a tuple of arrays for several sparse dimensions, or a
+            boolean mask. It has `None` where nothing is needed. Ids may repeat, and -1 is padding.
+            By default, every row of every parameter is caught up.
 
     Returns:
         The new `(params, state)`. Under jit with donation, both change in place.
@@ -261,6 +262,7 @@ def catch_up(params: Params, state: State, rows: Tree = None) -> tuple[Params, S
             "This state holds no exact_adamw, and other optimizers have no steps to catch up. "
             "The order is catch_up(params, state, rows)."
         )
+    refuse_nnx_variables(state)
     with _backend.use_mesh_of(params):
         for i in places:
             if rows is None:
@@ -338,6 +340,8 @@ def _catch_up(params: Params, state: ExactAdamWState, rows: Tree) -> tuple[Tree,
 
 def _entries(ids: Tree, table: Array, name: str) -> Entries:
     """Returns a gradient of zeros for the rows in `ids`. An id of a single entry selects its row."""
+    if (mask := as_mask(ids, table.shape, f"rows{name}")) is not None:
+        ids = ids_of_mask(mask)
     indices = stacked(ids, table.shape, f"rows{name}")
     k = min(indices.shape[-1], max(table.ndim - 1, 1))
     indices = indices[..., :k].reshape(-1, k)
