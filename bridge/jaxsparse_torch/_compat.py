@@ -1,17 +1,18 @@
 """Names every private part of torch that the bridge uses, so that a new torch is checked here alone.
 
 What a step calls is bound to torch's own C function or to an `attrgetter`. A Python wrapper would
-add a frame for each table in each step. Only code that runs rarely is wrapped in a function.
+add a frame for each table in each step. Only code that runs rarely, or that `torch.compile` has to
+trace, is wrapped in a function.
 """
 
 import ctypes
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import fake_tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map_only
@@ -54,14 +55,15 @@ is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 is_in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # The number of active modes that intercept every operator, such as FakeTensorMode.
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+# What reading a number from a fake tensor raises.
+DataDependentOutputException = fake_tensor.DataDependentOutputException
 
 # Whether the running backward pass adds to every `.grad`. It does not under `torch.autograd.grad` or
 # `backward(inputs=...)`. torch asks the same question before a reentrant checkpoint.
 accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
-# A module's own parameters and children. `nn.Module.__getattr__` costs a microsecond for each.
+# A module's own parameters. `nn.Module.__getattr__` costs a microsecond for each.
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
-children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 
 # What a tensor subclass needs if it only intercepts operators.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -83,9 +85,23 @@ load_state_dict_post_hooks: Callable[[Optimizer], Hooks] = attrgetter(
 )
 post_accumulate_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 gradient_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
-forward_pre_hooks: Callable[[nn.Module], Hooks] = attrgetter("_forward_pre_hooks")
 # The attributes that hold a module's hooks around a call, in the order in which they run.
 MODULE_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Returns a module's children by name, without the cost of `nn.Module.__getattr__`."""
+    return module._modules
+
+
+def forward_pre_hooks(module: nn.Module) -> Hooks:
+    """Returns the hooks that run before a module's `forward`."""
+    return module._forward_pre_hooks
+
+
+def has_later_hooks(module: nn.Module) -> bool:
+    """Says whether a module has hooks that run after its `forward`, or in the backward pass."""
+    return bool(module._forward_hooks or module._backward_pre_hooks or module._backward_hooks)
 
 
 def as_subclass(tensor: Tensor, subclass: type[TensorT]) -> TensorT:
@@ -93,16 +109,18 @@ def as_subclass(tensor: Tensor, subclass: type[TensorT]) -> TensorT:
     return Tensor._make_subclass(subclass, tensor)
 
 
-def set_post_accumulate_hooks(param: Tensor, hooks: dict[Any, Any]) -> None:
-    """Makes autograd call `hooks` after it adds to `param.grad`, even if `param` is frozen or lazy."""
-    param._post_accumulate_grad_hooks = hooks
-
-
-def set_gradient_hook(param: Tensor, key: str, hook: Callable[[Tensor], None]) -> None:
-    """Registers `hook` as `param.register_hook` does, but replaces any earlier hook under `key`."""
-    hooks: Any = param._backward_hooks or OrderedDict()
-    hooks[key] = hook
+def set_gradient_hooks(param: Tensor, hooks: dict[Any, Any]) -> None:
+    """Makes autograd call `hooks` with each gradient of `param`, even if `param` is frozen or lazy."""
     param._backward_hooks = hooks
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """Returns `function.apply` without its Python wrapper, for use outside `torch.func`'s transforms.
+
+    The wrapper serves only those transforms, and inspects every argument.
+    """
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
 
 
 def copy_parameters_last(module: nn.Module) -> None:

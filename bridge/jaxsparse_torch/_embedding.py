@@ -1,6 +1,7 @@
 """Defines a version of torch's `Embedding` that can be fused, and that scores rows in place."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,11 @@ from ._layers import portable
 from ._layers.base import (
     Layer,
     catch_up,
-    is_plain_sparse,
+    is_covered,
     is_transformed,
     must_be_called,
     padding_of,
+    prefer_sparse,
     watch_for_dense_gradient,
 )
 from ._layers.rows import Call, Rows, Scores
@@ -52,10 +54,10 @@ class Embedding(Layer, nn.Embedding):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if sparse is None:
-            sparse = not scale_grad_by_freq
-        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, bool(sparse)
         super().__init__(num_embeddings, embedding_dim, *options, _weight, _freeze, device, dtype)
+        if sparse is None:
+            prefer_sparse(self)
 
     @classmethod
     def from_pretrained(
@@ -82,9 +84,7 @@ class Embedding(Layer, nn.Embedding):
         Returns:
             A layer of this class, which uses the memory of `embeddings`.
         """
-        if sparse is None:
-            sparse = not scale_grad_by_freq
-        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        options: Any = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         return super().from_pretrained(embeddings, freeze, *options)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -125,6 +125,13 @@ class Embedding(Layer, nn.Embedding):
         >>> layer.score(torch.tensor([[3.0, 4]]), torch.tensor([[0, 1]]))
         tensor([[ 3., 11.]])
         """
+        if torch.jit.is_scripting():
+            dtype = torch.promote_types(query.dtype, self.weight.dtype)
+            return torch.einsum("...d,...kd->...k", query.to(dtype), self.forward(ids).to(dtype))
+        return self._score(query, ids)
+
+    @torch.jit.unused
+    def _score(self, query: Tensor, ids: Tensor) -> Tensor:
         table = self.weight
         leading = _leading_shape(query, ids, table.shape[-1])
         dtype = torch.promote_types(query.dtype, table.dtype)
@@ -154,12 +161,9 @@ class Embedding(Layer, nn.Embedding):
     def _is_covered(self, table: Tensor, ids: Tensor) -> bool:
         """Says whether the kernels can look `ids` up. torch raises the errors for invalid calls."""
         return (
-            is_plain_sparse(self)
-            and lookup.suits_kernels(table)
-            and table.dim() == 2
-            and table.is_contiguous()
+            is_covered(self, table)
             and lookup.suits_kernels(ids, lookup.INTEGERS)
-            and not torch.overrides.has_torch_function((table, ids))
+            and not torch.overrides.has_torch_function((ids,))
             and lookup.has_kernels()
         )
 

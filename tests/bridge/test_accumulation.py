@@ -1,7 +1,9 @@
 """Checks what happens to a sparse gradient between backward() and the step."""
 
+import concurrent.futures
 import gc
 import io
+import sys
 import weakref
 
 import numpy as np
@@ -66,13 +68,77 @@ def test_values_of_its_own_are_not_copied(ids_are_shared):
 
 def test_a_gradient_that_is_copied_stays_coalesced():
     param, ids = embedding().weight, torch.tensor([IDS])
-    param.grad = torch.sparse_coo_tensor(
+    shared = torch.sparse_coo_tensor(
         ids, torch.ones(2, 2), (5, 2), is_coalesced=True, check_invariants=True
     )
-    guard(param)(param)
+    with torch.no_grad():
+        grad = guard(param)(shared)
     ids[:] = 0
-    assert param.grad.is_coalesced()
-    assert param.grad.indices().tolist() == [IDS]
+    assert grad.is_coalesced()
+    assert grad.indices().tolist() == [IDS]
+
+
+def test_a_dense_gradient_is_not_copied():
+    param, addresses = torch.ones(3, requires_grad=True), []
+    ours.SGD([param])
+    (same := param + 0).register_hook(lambda grad: addresses.append(grad.data_ptr()))
+    same.square().sum().backward()
+    assert [param.grad.data_ptr()] == addresses
+
+
+@pytest.fixture
+def eager_switching():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.mark.usefixtures("eager_switching")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+@pytest.mark.parametrize(
+    "kind", ["torch's", "ours", "fused", "ours and torch's", "fused and torch's"]
+)
+def test_backward_passes_on_several_threads_all_arrive(kind, name, dtype):
+    build = getattr(nn if kind == "torch's" else ours, name).from_pretrained
+    layer = build(torch.zeros(4, 8, dtype=dtype), freeze=False, sparse=True)
+    optimizer = ours.SGD(layer.parameters(), lr=1.0)
+    if "fused" in kind:
+        optimizer.fuse(layer)
+
+    def work(row):
+        for i in range(40):
+            ids = torch.tensor([[row]])
+            if "and" in kind and i % 2:
+                nn.functional.embedding(ids, layer.weight, sparse=True).sum().backward()
+            else:
+                layer(ids).sum().backward()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    optimizer.step()
+    assert layer.weight.tolist() == [[-40] * 8] * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_other_hooks_see_each_gradient_of_our_layer(dtype):
+    layer, before, after = ours.EmbeddingBag(5, 1, mode="sum", dtype=dtype), [], []
+    ours.SGD(layer.parameters())
+    layer.weight.register_hook(before.append)
+    layer.weight.register_post_accumulate_grad_hook(lambda p: after.append(p.grad.to_dense()))
+    for _ in range(2):
+        layer(torch.tensor([[1]])).sum().backward()
+    assert [grad.to_dense()[1].item() for grad in (*before, *after)] == [1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_that_the_caller_gives_stays_the_callers(dtype):
+    param = torch.zeros(3, 1, dtype=dtype, requires_grad=True)
+    ours.SGD([param])
+    param.backward(given := torch.ones(3, 1, dtype=dtype).to_sparse(1))
+    given._values().fill_(9)
+    assert param.grad.to_dense().flatten().tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -1,5 +1,8 @@
 """Checks what the bridge does for CUDA tensors, as far as a CPU can show it."""
 
+import pathlib
+import types
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -72,6 +75,24 @@ def test_an_unaligned_tensor_reaches_jax_aligned(device):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_tensor_need_not_be_on_the_current_gpu():
     assert ours.to_jax(torch.ones(4, device="cuda:1")).device.local_hardware_id == 1
+
+
+def test_a_device_that_jax_cannot_reach_is_named(monkeypatch):
+    def no_gpu(platform):
+        raise RuntimeError(f"Unknown backend: {platform}")
+
+    monkeypatch.setattr(_runtime.jax, "devices", no_gpu)
+    for device, message in ("mps", "cannot reach a tensor on mps"), ("cuda", r"install .jax\[cuda"):
+        with pytest.raises(RuntimeError, match=message):
+            _runtime.enter(types.SimpleNamespace(is_cpu=False, device=torch.device(device)))
+
+
+def test_a_system_without_proc_is_taken_not_to_have_forked(monkeypatch):
+    def missing(path):
+        raise FileNotFoundError(path)
+
+    monkeypatch.setattr(pathlib.Path, "read_bytes", missing)
+    assert _runtime._born_of_a_fork() is False
 
 
 def test_results_do_not_follow_the_default_device(backend):

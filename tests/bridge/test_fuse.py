@@ -1,6 +1,5 @@
 """Checks that `fuse` changes no number, and names a table that has changed."""
 
-import concurrent.futures
 import copy
 import gc
 import pickle
@@ -342,18 +341,3 @@ def test_swapping_parameters_in_place_keeps_the_batch_safe_to_refill():
             ids.fill_(2)
         optimizer.step()
     assert layer.weight.flatten().tolist() == [0, -4, 0]
-
-
-@pytest.mark.parametrize("fuse", [False, True])
-def test_backward_passes_on_several_threads_all_arrive(fuse):
-    layer = ours.EmbeddingBag.from_pretrained(torch.zeros(4, 8), freeze=False, mode="sum")
-    if fuse:
-        ours.SGD(layer.parameters()).fuse(layer)
-
-    def work(row):
-        for _ in range(40):
-            layer(torch.tensor([[row]])).sum().backward()
-
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, range(4)))
-    assert_equal(layer.weight.grad.to_dense(), torch.full((4, 8), 40.0))

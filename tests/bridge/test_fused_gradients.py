@@ -1,5 +1,6 @@
 """Checks that whatever reads or changes a fused table's `.grad` has the effect that it has in torch."""
 
+import copy
 import pickle
 
 import pytest
@@ -160,6 +161,7 @@ SCRIPTS = {
     **{f"dropping, {name}": dropping(clear) for name, clear in CLEARS.items()},
     "scaling by hand": dropping(each_grad(lambda param: param.grad.mul_(0.5))),
     "copying": dropping(each_grad(lambda p: setattr(p, "grad", pickle.loads(pickle.dumps(p.grad))))),
+    "deep copy": dropping(each_grad(lambda p: setattr(p, "grad", 2 * copy.deepcopy(p.grad)))),
     "setting data": dropping(each_grad(lambda p: setattr(p.grad, "data", p.grad.data * 0.5))),
     "our norm": clipping(ours.clip_grad_norm_),
     "our value": clipping(ours.clip_grad_value_),
@@ -184,3 +186,11 @@ def test_whatever_precedes_the_step_acts_as_in_torch(name):
             assert_equal(weights_of(model), before)
             own.step(), schedule.step()
     close(weights_of(bags), weights_of(oracle), rtol=1e-5, atol=1e-5)
+
+
+def test_a_pending_gradient_prints_its_rows():
+    layer = ours.EmbeddingBag(9, 1, mode="sum")
+    ours.SGD(layer.parameters()).fuse(layer)
+    layer(torch.tensor([[7, 7]])).sum().backward()
+    assert "indices=tensor([[7]])" in repr(layer.weight.grad)
+    assert "values=tensor([[2.]])" in repr(layer.weight.grad)

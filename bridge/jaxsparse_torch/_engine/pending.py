@@ -82,6 +82,9 @@ class FactoredGrad:
         The kernels run without the GIL, so another thread may drop the parts while they are read.
         """
         held.append(parts := self.parts)
+        if len(parts) == 1:  # The usual case, for which a comprehension would double the cost.
+            grad, readers = parts[0]
+            return grad.lookup.packed.join(readers.placements)
         return b"".join([grad.lookup.packed.join(readers.placements) for grad, readers in parts])
 
     def most_entries(self) -> int:

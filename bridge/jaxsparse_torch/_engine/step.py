@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jaxsparse import _interop
-from jaxsparse._interop import FusedJob, Rule, Step, count_rows
+from jaxsparse._interop import FusedJob, Step, count_rows
 
 from .._convert import array, jax_dtype
 from .._tensors import runtime
@@ -180,7 +180,7 @@ def run(jobs: Sequence[Job]) -> None:
     direct, through_xla = [], []
     fused: list[FusedJob] = []
     written: list[Tensor] = []
-    has_kernel: dict[Rule, bool] = {}
+    step, has_kernel = None, False
     for job in jobs:
         if isinstance(job, FactoredJob):
             fused += job.steps
@@ -188,9 +188,10 @@ def run(jobs: Sequence[Job]) -> None:
             continue
         if job.grad.values.numel() == 0:
             continue
-        if (rule := job.step.rule) not in has_kernel:
-            has_kernel[rule] = _interop.has_kernel(job.step)
-        if job.suits_kernel and has_kernel[rule]:
+        if job.step is not step:  # Most jobs share their step with the one before.
+            step = job.step
+            has_kernel = _interop.has_kernel(step)
+        if job.suits_kernel and has_kernel:
             direct.append(job)
             written += job.param, *job.state
             continue

@@ -1,6 +1,7 @@
 """Hands a lookup's gradient to its tables: factored to the fused ones, and as COO to the others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,9 +9,25 @@ from torch import Tensor
 from .. import _compat
 from .._engine import lookup
 from .._engine.pending import OutputGrad, Readers
-from .._optimizer.fusion import ACCUMULATING, FusedTable
+from .._optimizer.accumulation import ACCUMULATING, accumulate, fits, may_bypass_autograd
+from .._optimizer.fusion import FusedTable
 from .._tensors.checks import FLOATS, check_tensor
 from .._tensors.gradients import CooGrad, as_gradient
+
+
+class Target(NamedTuple):
+    """Describes a table that a lookup has read, as it was at that time.
+
+    Attributes:
+        shape, dtype: The table's.
+        readers: The lookup's features that read the table.
+        fused: The table's record if it is fused.
+    """
+
+    shape: torch.Size
+    dtype: torch.dtype
+    readers: Readers
+    fused: FusedTable | None
 
 
 def must_be_differentiable(*operands: Tensor | None) -> bool:
@@ -31,47 +48,57 @@ def listed(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     return CooGrad(ids[None], values).to_coo(shape)
 
 
-def usable(fused: Sequence[FusedTable | None]) -> Sequence[FusedTable | None]:
-    """Returns `fused` if this backward pass may leave pending gradients, and otherwise nothing.
+def may_write_grad() -> bool:
+    """Says whether this backward pass may write to `.grad` itself, and return nothing to autograd.
 
     `torch.autograd.grad` and `backward(inputs=...)` must leave `.grad` alone, or some of it.
     `create_graph=True` turns autograd on, and needs a gradient that it can differentiate.
     """
-    allowed = any(fused) and _compat.accumulates_everywhere() and not torch.is_grad_enabled()
-    return fused if allowed else ()
+    return _compat.accumulates_everywhere() and not torch.is_grad_enabled()
 
 
 def table_gradients(
     grad: OutputGrad,
-    tables: Iterable[tuple[bool, torch.Size, torch.dtype, Readers]],
-    fused: Sequence[FusedTable | None],
+    targets: Sequence[Target],
+    wanted: Sequence[bool],
     rooms: list[int],
+    params: Sequence[Tensor | None] = (),
 ) -> list[Tensor | None]:
     """Gives each table its share of a lookup's gradient.
 
     Args:
         grad: The lookup's gradient.
-        tables: For each table: whether it needs a gradient, its shape and dtype, and its features.
-        fused: The result of `usable`.
+        targets: The tables.
+        wanted: For each table, whether it needs a gradient.
         rooms: For each table, the number of rows to allocate for. This updates the list for the
             next call.
+        params: For each table, the parameter if it is one. Its COO gradient may then go straight to
+            `.grad`, where autograd would first take the gradient apart and build it again.
 
     Returns:
         The gradient that autograd is to accumulate for each table, or None if there is none.
     """
-    results: list[Tensor | None] = [None] * len(rooms)
-    dtypes, summands = {}, []  # Of the tables that get an ordinary gradient.
+    results: list[Tensor | None] = [None] * len(targets)
+    writes = may_write_grad()
     with ACCUMULATING:
-        for i, (wanted, shape, dtype, readers) in enumerate(tables):
-            if not wanted or (fused and (table := fused[i]) and table.take(grad, readers, shape)):
-                continue
-            shares = grad.lookup.packed.join(readers.placements)
-            dtypes[i] = dtype
-            summands.append((shares, shape))
-    if not summands:
+        unfused = [
+            i
+            for i, (shape, _, readers, fused) in enumerate(targets)
+            if wanted[i] and not (writes and fused and fused.take(grad, readers, shape))
+        ]
+    if not unfused:
         return results
-    sums = lookup.table_gradients(summands, grad.rows.dtype, [rooms[i] for i in dtypes])
-    for (i, dtype), (_, shape), rows in zip(dtypes.items(), summands, sums, strict=True):
-        rooms[i] = lookup.next_room(rooms[i], rows, shape)
-        results[i] = as_gradient(rows, shape, dtype, cast=False)
+    join = grad.lookup.packed.join
+    summands = [(join(targets[i].readers.placements), targets[i].shape) for i in unfused]
+    sums = lookup.table_gradients(summands, grad.rows.dtype, [rooms[i] for i in unfused])
+    with ACCUMULATING:
+        for i, rows in zip(unfused, sums, strict=True):
+            shape, dtype, _, _ = targets[i]
+            rooms[i] = lookup.next_room(rooms[i], rows, shape)
+            coo = as_gradient(rows, shape, dtype, cast=False)
+            param = params[i] if writes and params else None
+            if param is not None and may_bypass_autograd(param) and fits(coo, param):
+                accumulate(param, coo)
+            else:
+                results[i] = coo
     return results

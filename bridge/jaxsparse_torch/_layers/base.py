@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .._engine.lookup import suits_kernels
 from .._hooks import Hook
 from .._optimizer.accumulation import guard
 
@@ -48,9 +49,27 @@ def is_transformed() -> bool:
     )
 
 
-def is_plain_sparse(layer: Any) -> bool:
-    """Says whether a layer's options ask for a plain lookup with a sparse gradient."""
-    return layer.sparse and layer.max_norm is None and not layer.scale_grad_by_freq
+def prefer_sparse(layer: Any) -> None:
+    """Gives a layer sparse gradients, unless torch has none for its `mode` or `scale_grad_by_freq`."""
+    if getattr(layer, "mode", None) != "max" and not layer.scale_grad_by_freq:
+        layer.sparse = True
+
+
+def is_covered(layer: Any, table: Tensor) -> bool:
+    """Says whether the kernels can read a layer's table, and give it the gradient that it asks for.
+
+    Any other layer goes through torch's operators, which also raise the errors for an invalid one.
+    """
+    return (
+        layer.sparse
+        and layer.max_norm is None
+        and not layer.scale_grad_by_freq
+        and suits_kernels(table)
+        and not torch.overrides.has_torch_function((table,))
+        and table.dim() == 2
+        and table.is_contiguous()
+        and (layer.padding_idx is None or -len(table) <= layer.padding_idx < len(table))
+    )
 
 
 def padding_of(layer: Any, rows: int) -> int | None:
@@ -68,7 +87,7 @@ def must_be_called(layer: nn.Module) -> bool:
     return (
         not (forward is nn.EmbeddingBag.forward or _is_ours(forward))
         or "forward" in vars(layer)
-        or any(map(vars(layer).get, _compat.MODULE_HOOKS[1:]))
+        or _compat.has_later_hooks(layer)
         or not all(isinstance(hook, Hook) for hook in _compat.forward_pre_hooks(layer).values())
     )
 

@@ -17,13 +17,15 @@ from torch import Tensor, nn
 from jaxsparse._interop import pack_feature, pack_placement
 
 from .. import _compat
-from .._engine.lookup import Features, suits_kernels
+from .._engine.lookup import Features
 from .._engine.pending import Readers
+from .._optimizer.accumulation import guard
 from .._optimizer.fusion import FusedTable, fused_tables, tables_for_lookup
 from .._tensors import runtime
 from .._tensors.checks import memory_of
 from .._tensors.gradients import arithmetic_dtype
-from .base import is_plain_sparse, must_be_called, padding_of, watch_for_dense_gradient
+from .backward import Target
+from .base import is_covered, must_be_called, padding_of, watch_for_dense_gradient
 
 _OPTIONS = operator.itemgetter("mode", "padding_idx", "sparse", "max_norm", "scale_grad_by_freq")
 _HOOKS = operator.itemgetter(*_compat.MODULE_HOOKS)
@@ -54,8 +56,8 @@ class Plan:
         compute_dtype: The dtype in which the kernels pool.
         covered: The positions of the tables that the kernels read.
         kernel_features: The features of those tables, as the kernels read them.
-        shapes, dtypes, readers: For each covered table, its shape, its dtype and its features.
-        fused: For each covered table, its record if it is fused.
+        targets: For each covered table, what its gradient needs.
+        has_fused: Whether a covered table is fused.
         is_attached: Whether a covered table has hooks of `ExactAdamW.attach`.
         means: For each covered table, whether its mode is "mean".
         paddings: For each covered table, its padding id or None.
@@ -69,10 +71,8 @@ class Plan:
     compute_dtype: torch.dtype
     covered: list[int]
     kernel_features: Features
-    shapes: list[torch.Size]
-    dtypes: list[torch.dtype]
-    readers: list[Readers]
-    fused: list[FusedTable | None]
+    targets: list[Target]
+    has_fused: bool
     is_attached: bool
     means: list[bool]
     paddings: list[int | None]
@@ -83,10 +83,10 @@ class Plan:
         host = runtime.host()
         packed = [
             pack_feature(matrix, placement, padding)
-            for matrix, readers, padding in zip(
-                map(host.matrix, tables), self.readers, self.paddings, strict=True
+            for matrix, target, padding in zip(
+                map(host.matrix, tables), self.targets, self.paddings, strict=True
             )
-            for placement in readers.placements[1:]
+            for placement in target.readers.placements[1:]
         ]
         return Features(b"".join(packed), len(packed))
 
@@ -165,14 +165,20 @@ def _new_plan(
     covered = {
         i: table
         for i, table in read.items()
-        if table is not None and _is_covered(layers[i], table, compute_dtype)
+        if table is not None
+        and is_covered(layers[i], table)
+        and layers[i].mode in ("sum", "mean")
+        and arithmetic_dtype(table.dtype) is compute_dtype
     }
     means = [layers[i].mode == "mean" for i in covered]
-    readers = []
-    for i, mean in zip(covered, means, strict=True):
+    targets = []
+    for (i, table), mean in zip(covered.items(), means, strict=True):
         places = [(f.input, c) for f, c in zip(features, columns, strict=False) if f.table == i]
         placements = [pack_placement(input, column, mean) for input, column in places]
-        readers.append(Readers(tuple(input for input, _ in places), (b"", *placements)))
+        readers = Readers(tuple(input for input, _ in places), (b"", *placements))
+        targets.append(Target(table.shape, table.dtype, readers, fused[i]))
+        if type(table) is nn.Parameter:  # The backward pass may write its `.grad` directly.
+            guard(table, protects=False).takes_over = True
     plan = Plan(
         facts,
         features,
@@ -181,10 +187,8 @@ def _new_plan(
         compute_dtype,
         covered=list(covered),
         kernel_features=Features(b"", 0),
-        shapes=[table.shape for table in covered.values()],
-        dtypes=[table.dtype for table in covered.values()],
-        readers=readers,
-        fused=[fused[i] for i in covered],
+        targets=targets,
+        has_fused=any(target.fused for target in targets),
         is_attached=any(_compat.forward_pre_hooks(layers[i]) for i in covered),
         means=means,
         paddings=[padding_of(layers[i], len(table)) for i, table in covered.items()],
@@ -198,17 +202,3 @@ def _dtype_of(layer: nn.Module, table: Tensor | None) -> torch.dtype:
     """Returns the dtype of a layer's output. A quantized layer has no float parameter."""
     table = next(iter(_compat.parameters_of(layer).values()), None) if table is None else table
     return table.dtype if table is not None and table.is_floating_point() else torch.float32
-
-
-def _is_covered(layer: Any, table: Tensor, compute_dtype: torch.dtype) -> bool:
-    """Says whether the kernels can pool a layer's bags. torch raises the errors for invalid ones."""
-    return (
-        is_plain_sparse(layer)
-        and layer.mode in ("sum", "mean")
-        and suits_kernels(table)
-        and not torch.overrides.has_torch_function((table,))
-        and table.dim() == 2
-        and table.is_contiguous()
-        and arithmetic_dtype(table.dtype) is compute_dtype
-        and (layer.padding_idx is None or -len(table) <= layer.padding_idx < len(table))
-    )

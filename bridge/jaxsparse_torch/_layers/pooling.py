@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn import Parameter, functional
 
+from .. import _compat
 from .._engine import lookup
 from .._engine.lookup import Bags
 from .._engine.pending import OutputGrad, Readers
@@ -28,6 +29,8 @@ class Batch(NamedTuple):
         weights: A factor for each id, or None.
         size: The number of bags of each input.
         bag_count: The number of bags of all inputs.
+        bag_sizes: For flat ids, the one size of each input's bags, if that is known. A trace can then
+            divide the ids without offsets.
     """
 
     ids: Tensor
@@ -35,6 +38,7 @@ class Batch(NamedTuple):
     weights: Tensor | None
     size: int
     bag_count: int
+    bag_sizes: tuple[int, ...] = ()
 
     def suits_kernels(self) -> bool:
         """Says whether the kernels are selected and can read this batch."""
@@ -63,7 +67,7 @@ def pool(plan: Plan, batch: Batch, tables: Sequence[Tensor]) -> Tensor:
     Raises:
         IndexError, ValueError: For a bad id or bad offsets. The message does not say which.
     """
-    return _Pool.apply((plan, batch), batch.weights, *tables)
+    return _apply((plan, batch), batch.weights, *tables)
 
 
 class _Pool(torch.autograd.Function):
@@ -80,22 +84,23 @@ class _Pool(torch.autograd.Function):
         features = plan.kernel_features
         ctx.bags = lookup.pool(features, batch.ids, batch.offsets, factors, batch.bag_count, out)
         ctx.plan = plan
+        ctx.params = [table if type(table) is Parameter else None for table in tables]
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan, bags = ctx.plan, ctx.bags
         weights, *tables = ctx.saved_tensors or [None]
-        for table, shape in zip(tables, plan.shapes, strict=False):
+        for table, target in zip(tables, plan.targets, strict=False):
             check_tensor(table, "A table", FLOATS)
             found = table.shape, arithmetic_dtype(table.dtype), table.is_cpu
-            if found != (shape, plan.compute_dtype, True):
+            if found != (target.shape, plan.compute_dtype, True):
                 raise RuntimeError(
                     "A table was changed or moved before backward. Run forward again."
                 )
         if backward.must_be_differentiable(grad, weights):
             return None, *_differentiable_gradients(plan, bags, grad, weights, tables)
-        fused = backward.usable(plan.fused)
+        fused = plan.has_fused and backward.may_write_grad()
         is_private = fused and holders(grad) == holders_of_a_temporary()
         rows = backward.checked_rows(grad)
         for_weights = None
@@ -103,14 +108,15 @@ class _Pool(torch.autograd.Function):
             contiguous = [table.contiguous() for table in tables]
             features = plan.features_for(contiguous)
             for_weights = lookup.dots(features, bags, rows).view(weights.shape)
-        wanted = ctx.needs_input_grad[2:]
-        if fused and not (is_private or rows is not grad):
-            rows = (
-                rows.clone()
-            )  # The step reads the rows later, when they might have been refilled.
-        output = OutputGrad.of(bags, rows.detach())
-        tables_read = zip(wanted, plan.shapes, plan.dtypes, plan.readers, strict=True)
-        return None, for_weights, *backward.table_gradients(output, tables_read, fused, plan.rooms)
+        if fused and not is_private and rows is grad:
+            # The step reads the rows later, when they might have been refilled.
+            rows = rows.clone()
+        output, wanted = OutputGrad.of(bags, rows.detach()), ctx.needs_input_grad[2:]
+        for_tables = backward.table_gradients(output, plan.targets, wanted, plan.rooms, ctx.params)
+        return None, for_weights, *for_tables
+
+
+_apply = _compat.plain_apply(_Pool)
 
 
 def _differentiable_gradients(
@@ -124,7 +130,7 @@ def _differentiable_gradients(
     for_weights = grad.new_zeros(len(bags.ids))
     for_tables = []
     starts = {feature.input: c for feature, c in zip(plan.features, plan.columns, strict=False)}
-    for i, (shape, readers) in enumerate(zip(plan.shapes, plan.readers, strict=True)):
+    for i, (shape, _, readers, _) in enumerate(plan.targets):
         all_ids, all_values = [], []
         for input, (places, sources) in _positions(bags, readers, len(grad)).items():
             ids = bags.ids[places].long()

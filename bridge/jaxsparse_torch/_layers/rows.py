@@ -115,6 +115,6 @@ def _sole_feature(table: Tensor) -> Features:
 def _table_gradient(ctx: Any, bags: Bags, rows: Tensor) -> Tensor | None:
     """Gives the table of a node its gradient, and returns what autograd is to accumulate."""
     call, (shape, dtype) = ctx.call, ctx.table
-    table = True, shape, dtype, SOLE_READER
+    target = backward.Target(shape, dtype, SOLE_READER, call.fused)
     grad = OutputGrad.of(bags, rows.detach())
-    return backward.table_gradients(grad, [table], backward.usable([call.fused]), call.rooms)[0]
+    return backward.table_gradients(grad, [target], [True], call.rooms)[0]

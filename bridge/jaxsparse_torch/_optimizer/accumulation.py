@@ -1,20 +1,26 @@
-"""Defines the hooks that keep a sparse `.grad` correct between `backward()` and the step.
+"""Keeps a sparse `.grad` correct between `backward()` and the step.
 
-The hooks solve two problems. First, torch stores a sparse gradient without copying it. Its ids may
-be the batch's tensor, which the caller may refill. Its values may also be another table's, which
+This solves two problems. First, torch stores a sparse gradient without copying it. Its ids may be
+the batch's tensor, which the caller may refill. Its values may also be another table's, which
 GradScaler and DistributedDataParallel would then scale twice. `Guard` copies whatever is shared.
 
 Second, torch accumulates half-precision gradients in half precision, where 256 + 1 can be 256.
-`_concatenate` lists the entries of successive gradients instead, and the step sums them in float32.
+`accumulate` lists the entries of successive gradients instead, and the step sums them in float32.
+
+Backward passes may run on several threads. torch adds to `.grad` under a lock that Python cannot take,
+and without the GIL, so a hook that merely read `.grad` could crash. Each parameter's `.grad` therefore
+has one writer. Either torch accumulates, and `Guard` touches only the incoming gradient. Or the bridge
+accumulates every gradient, under `ACCUMULATING`, and autograd is left nothing to add. The latter holds
+for half precision, and for the tables whose `.grad` the bridge's layers write directly.
 """
 
 import math
+import threading
 import warnings
 from collections import OrderedDict
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import unserializable_hook
 
 from .._compat import (
     coo_indices,
@@ -22,13 +28,14 @@ from .._compat import (
     current_autograd_node,
     gradient_hooks,
     post_accumulate_hooks,
-    set_gradient_hook,
-    set_post_accumulate_hooks,
+    set_gradient_hooks,
     storage_handle,
     storage_use_count,
 )
-from .._engine.pending import PendingGrad
 from .._tensors.gradients import CooGrad
+
+# It is reentrant because an operator of a tensor subclass may run any code, even a backward pass.
+ACCUMULATING = threading.RLock()
 
 _KEY = "jaxsparse"
 _HALF = torch.float16, torch.bfloat16
@@ -41,46 +48,82 @@ _DENSE = (
 
 
 class Guard:
-    """Gives one parameter's sparse gradient memory of its own, each time autograd accumulates it.
+    """Sees each gradient of one parameter before it is accumulated, as a tensor hook.
 
     Attributes:
         attributes: The parameter's `__dict__` when the hook was placed.
-        saw_backward: Whether autograd has given the parameter a gradient since `ExactAdamW` last
+        saw_backward: Whether a backward pass has reached the parameter since `ExactAdamW` last
             cleared this flag.
         protects: Whether an optimizer of ours trains the parameter. If not, the hook only warns.
+        takes_over: Whether the bridge accumulates the parameter's gradients in place of torch. This
+            needs `protects`, and is never switched off, since a backward pass may be relying on it.
         label: Names the table in the warning for a dense gradient, or is None if none is due.
         warned: Whether that warning has been given.
     """
 
-    def __init__(self, param: Tensor) -> None:
+    __torch_unserializable__ = True  # `torch.save` drops the hook without a warning.
+
+    def __init__(self) -> None:
         # After swap_tensors a parameter still lists its hooks, but autograd does not call them. The
         # swap also exchanges `__dict__`, so a different `__dict__` reveals a dead hook. A weak
         # reference to the parameter would not do, since swap_tensors refuses a tensor that has one.
-        self.attributes = param.__dict__
-        self.saw_backward = self.protects = self.warned = False
+        self.attributes: object = None
+        self.saw_backward = self.protects = self.takes_over = self.warned = False
         self.label: str | None = None
-        self._concatenates = False
 
-    def __call__(self, param: Tensor) -> None:
-        if torch.compiler.is_compiling():  # The decorator would cost more, for each table and step.
-            torch.compiler.disable(self.__call__)(param)
-            return
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
         self.saw_backward = True
-        grad = param.grad
-        if grad is None or (type(grad) is PendingGrad and grad.coo is None):
-            return
-        if self.label and not self.warned and grad.layout is torch.strided:
+        if grad is None or not (self.label or self.takes_over or grad.is_sparse):
+            return None
+        return self._receive(grad)
+
+    @torch.compiler.disable
+    def _receive(self, grad: Tensor) -> Tensor | None:
+        """Returns a gradient for autograd to use in place of `grad`, or None to keep `grad`."""
+        if self.protects and grad.is_sparse and grad.dtype in _HALF:
+            self.takes_over = True
+        if (self.protects and self.takes_over) or self._must_warn(grad):
+            # This hook also runs under `torch.autograd.grad`, which must leave `.grad` alone. A hook
+            # on the node runs only when `.grad` is accumulated.
+            node = current_autograd_node()
+            with ACCUMULATING:
+                if _KEY not in node.metadata:
+                    node.metadata[_KEY] = node.register_prehook(self._before_accumulating)
+        if not (grad.is_sparse and self._may_replace(grad)):
+            return None
+        if not self.takes_over:
+            return _unshared(grad)
+        # With a second tensor on the same memory, `_unshared` can tell if anyone still holds the first.
+        return CooGrad(coo_indices(grad), coo_values(grad)).to_coo(grad.shape, grad.is_coalesced())
+
+    @torch.compiler.disable
+    def _before_accumulating(self, incoming: tuple[Tensor | None]) -> tuple[None] | None:
+        """Warns of a dense gradient, and accumulates in place of the autograd node if that is due."""
+        (new,) = incoming
+        if new is None:
+            return None
+        if self._must_warn(new):
             self.warned = True
             warnings.warn(_DENSE.format(self.label), stacklevel=2)
-        if not (self.protects and grad.is_sparse) or grad.requires_grad:
-            return
-        ids, values = coo_indices(grad), coo_values(grad)
-        unshared = CooGrad(_unshared(ids), _unshared(values))
-        if unshared.indices is not ids or unshared.values is not values:
-            param.grad = unshared.to_coo(grad.shape, grad.is_coalesced())
-        if not self._concatenates and values.dtype in _HALF:
-            self._concatenates = True
-            set_gradient_hook(param, _KEY, _before_accumulating)
+        param = current_autograd_node().variable
+        if not (self.takes_over and self._may_replace(new) and param.requires_grad):
+            return None
+        if not fits(new, param):  # torch stores it regardless, and the step names what has changed.
+            return None
+        if new.is_sparse:  # Someone else's hook may have kept the very tensor.
+            new = new.clone() if len(gradient_hooks(param)) > 1 else _unshared(new)
+        elif new.layout is not torch.strided:
+            return None
+        with ACCUMULATING:
+            accumulate(param, new)
+        return (None,)
+
+    def _must_warn(self, grad: Tensor) -> bool:
+        return self.label is not None and not self.warned and grad.layout is torch.strided
+
+    def _may_replace(self, grad: Tensor) -> bool:
+        # Under `create_graph=True`, torch copies the gradient, and the sum must be differentiable.
+        return self.protects and type(grad) is Tensor and not torch.is_grad_enabled()
 
 
 def guard(param: Tensor, protects: bool = True) -> Guard:
@@ -96,69 +139,95 @@ def guard(param: Tensor, protects: bool = True) -> Guard:
     Returns:
         The parameter's guard.
     """
-    hooks = post_accumulate_hooks(param)
+    hooks = gradient_hooks(param)
     found = hooks.get(_KEY) if hooks else None
     if found is None or found.attributes is not param.__dict__:
-        if hooks is None or found is not None:
-            hooks = OrderedDict() if hooks is None else hooks
-            set_post_accumulate_hooks(param, hooks)  # Assigning again revives dead hooks.
-        found = hooks[_KEY] = Guard(param)
+        found = _place_guard(param)
     if protects:
         found.protects = True
     return found
 
 
-def has_other_hooks(param: Tensor) -> bool:
-    """Says whether someone else's hook expects to see a parameter's gradient pass through autograd."""
-    before, after = gradient_hooks(param), post_accumulate_hooks(param)
-    return (before is not None and len(before) > (_KEY in before)) or (
-        after is not None and len(after) > (_KEY in after)
-    )
+def _place_guard(param: Tensor) -> Guard:
+    """Adds a guard to a parameter's hooks, or revives the one that it has."""
+    if not param.is_leaf:  # Only a leaf accumulates, and other tensors keep their hooks elsewhere.
+        return Guard()
+    with ACCUMULATING:  # Several threads may make a layer's first lookup at once.
+        hooks = gradient_hooks(param)
+        if hooks is None:
+            hooks = OrderedDict()
+        found: Guard = hooks.setdefault(_KEY, Guard())
+        if found.attributes is not param.__dict__:
+            set_gradient_hooks(param, hooks)  # Assigning again revives dead hooks.
+            found.attributes = param.__dict__
+    return found
 
 
-def _unshared(tensor: Tensor) -> Tensor:
-    """Returns `tensor`, or a copy if anything else can reach its memory."""
-    storage = tensor.untyped_storage()
+def may_bypass_autograd(param: Tensor) -> bool:
+    """Says whether a layer's backward pass may write a parameter's `.grad`, under `ACCUMULATING`.
+
+    It may not if torch accumulates the gradient, or if someone else's hook expects to see it.
+    """
+    hooks = gradient_hooks(param)
+    if not hooks or len(hooks) > 1 or _KEY not in hooks or post_accumulate_hooks(param):
+        return False
+    found: Guard = hooks[_KEY]
+    return found.takes_over and found.protects and param.requires_grad
+
+
+def fits(grad: Tensor, param: Tensor) -> bool:
+    """Says whether a gradient needs no cast, and its parameter has not been resized or moved."""
+    dtype = param.grad_dtype or grad.dtype
+    return (grad.dtype, grad.shape, grad.device) == (dtype, param.shape, param.device)
+
+
+def accumulate(param: Tensor, new: Tensor) -> None:
+    """Adds a gradient to `param.grad`. The caller holds `ACCUMULATING`.
+
+    Args:
+        param: The parameter.
+        new: A gradient that `fits` the parameter. A sparse one must have memory of its own.
+    """
+    old = param.grad
+    if old is None:
+        param.grad = new if new.is_sparse else torch.empty_like(param, dtype=new.dtype).copy_(new)
+    elif old.is_sparse and not new.is_sparse:
+        param.grad = new + old
+    elif (
+        old.is_sparse
+        and new.dtype in _HALF
+        and (old.dtype, old.shape, old.sparse_dim()) == (new.dtype, new.shape, new.sparse_dim())
+    ):
+        param.grad = _concatenated(old, new)
+    else:
+        old.add_(new)
+
+
+def _unshared(grad: Tensor) -> Tensor:
+    """Returns a COO gradient, or a copy of it if anything else can reach its ids or its values."""
+    ids, values = coo_indices(grad), coo_values(grad)
+    own = CooGrad(_unshared_part(ids), _unshared_part(values))
+    if own.indices is ids and own.values is values:
+        return grad
+    return own.to_coo(grad.shape, grad.is_coalesced())
+
+
+def _unshared_part(part: Tensor) -> Tensor:
+    storage = part.untyped_storage()
+    is_own = storage_use_count(storage_handle(storage)) <= _SOLE_OWNER
     # Memory that cannot be resized belongs to someone else, such as NumPy.
-    if storage_use_count(storage_handle(storage)) <= _SOLE_OWNER and storage.resizable():
-        return tensor
-    return tensor.clone()
+    if is_own and storage.resizable() and part.is_contiguous():
+        return part
+    return part.clone(memory_format=torch.contiguous_format)
 
 
-@unserializable_hook
-@torch.compiler.disable
-def _before_accumulating(_: Tensor) -> None:
-    """Places `_concatenate` on the autograd node that is about to add to an existing `.grad`.
-
-    This tensor hook cannot concatenate by itself, because it also runs under `torch.autograd.grad`,
-    which must leave `.grad` alone. A hook on the node runs only when `.grad` is accumulated.
-    """
-    node = current_autograd_node()
-    if node.variable.grad is not None and _KEY not in node.metadata:
-        node.metadata[_KEY] = node.register_prehook(_concatenate)
-
-
-@torch.compiler.disable
-def _concatenate(incoming: tuple[Tensor | None]) -> tuple[Tensor] | None:
-    """Replaces the incoming gradient with the old entries followed by the new, and clears `.grad`.
-
-    torch then stores the longer list without adding anything, and the step sums it in float32.
-    """
-    node = current_autograd_node()
-    param = node.variable
-    old, (new,) = param.grad, incoming
-    if old is None or new is None or torch.is_grad_enabled():
-        return None
-    if not (old.is_sparse and new.is_sparse and old.sparse_dim() == new.sparse_dim()):
-        return None
-    if old.dtype not in _HALF or old.dtype != new.dtype or old.shape != new.shape:
-        return None
+def _concatenated(old: Tensor, new: Tensor) -> Tensor:
+    """Returns the entries of one COO gradient followed by another's, with nothing added."""
     ids = torch.cat([coo_indices(old), coo_indices(new)], dim=1)
     both = CooGrad(ids, torch.cat([coo_values(old), coo_values(new)]))
     if len(both.values) > 4 * math.prod(old.shape[: len(ids)]):
         both = _two_entries_a_row(both, old.shape)
-    param.grad = None
-    return (both.to_coo(old.shape),)
+    return both.to_coo(old.shape)
 
 
 def _two_entries_a_row(rows: CooGrad, shape: torch.Size) -> CooGrad:

@@ -6,7 +6,6 @@ The record is kept beside the modules and not in them, so a copy or a pickle of 
 
 import dataclasses
 import sys
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -20,10 +19,7 @@ from .. import _compat
 from .._engine.pending import FactoredGrad, OutputGrad, PendingGrad, Readers, store_gradients
 from .._tensors.checks import FLOATS, is_ordinary
 from .._tensors.ownership import holders_of_a_temporary
-from .accumulation import has_other_hooks
-
-# Backward passes may run on several threads, and torch locks only its own accumulation.
-ACCUMULATING = threading.Lock()
+from .accumulation import guard, may_bypass_autograd
 
 
 @runtime_checkable
@@ -49,6 +45,7 @@ class FusedTable:
         self.param, self.kind = param, _kind_of(param)
         self._grad: PendingGrad | None = None
         self._references = 0
+        guard(param).takes_over = True
 
     def take(self, grad: OutputGrad, readers: Readers, shape: torch.Size) -> bool:
         """Adds a lookup's gradient to the table's pending one. The caller holds `ACCUMULATING`.
@@ -59,11 +56,11 @@ class FusedTable:
             shape: The table's shape when it was read.
 
         Returns:
-            False if autograd has to accumulate an ordinary gradient instead: because a hook expects
+            False if the table has to get an ordinary gradient instead: because a hook expects
             one, because `.grad` already holds one, or because the table has changed or been frozen.
         """
         param = self.param
-        if has_other_hooks(param) or not param.requires_grad:
+        if not may_bypass_autograd(param):
             return False
         pending = param.grad
         if type(pending) is PendingGrad:

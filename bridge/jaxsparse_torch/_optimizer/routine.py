@@ -82,9 +82,10 @@ class Routine:
         self._numbers = [number for number, _ in tables]
         self._params = [param for _, param in tables]
         self._rows = [(p.shape[1], (p.dtype, arithmetic_dtype(p.dtype))) for p in self._params]
+        self._ids = list(map(id, self._params))
         states = self.states_in(all_states)
         self._counts = list(map(_count, states))  # Held so that no other tensor takes their `id`.
-        self._facts = self._facts_of(states, self._tensors(states))
+        self._facts = self._facts_of(self._counts, self._tensors(states))
         grads = map(_grad, self._params)
         self._factored = [grad.factored if type(grad) is PendingGrad else None for grad in grads]
         # These are copied, since another optimizer of the same table would describe its own state.
@@ -92,7 +93,9 @@ class Routine:
 
     def states_in(self, all_states: Mapping[Tensor, State]) -> list[State]:
         """Returns each table's state. A table that has none gets an empty dict."""
-        return [all_states.get(param) or {} for param in self._params]
+        # Looking up a tensor would call its `__hash__`, which is written in Python.
+        by_id = dict(zip(map(id, all_states), all_states.values(), strict=True))
+        return [state or {} for state in map(by_id.get, self._ids)]
 
     def jobs(
         self, slots: Sequence[Slot], states: list[State], step_at: Callable[[int], Step]
@@ -104,10 +107,10 @@ class Routine:
             states: The result of `states_in`.
             step_at: Returns the group's rule and hyperparameters, given the number of the step.
         """
-        tensors = self._tensors(states)
-        if slots != self._slots or self._facts_of(states, tensors) != self._facts:
+        tensors, taken = self._tensors(states), list(map(_count, states))
+        if slots != self._slots or self._facts_of(taken, tensors) != self._facts:
             return None
-        counts = [1 if count is None else int(count) + 1 for count in map(_count, states)]
+        counts = [1 if count is None else int(count) + 1 for count in taken]
         steps = {count: step_at(count) for count in set(counts)}
         if not all(map(has_kernel, steps.values())):
             return None
@@ -145,9 +148,9 @@ class Routine:
         arrays = [state.get(slot.name) for slot in self._slots for state in states]
         return self._params + arrays
 
-    def _facts_of(self, states: list[State], tensors: list[Any]) -> object:
+    def _facts_of(self, taken: list[Any], tensors: list[Any]) -> object:
         # A count that is a tensor changes in place, and one that is a number is replaced.
-        counts = [id(c) if isinstance(c, Tensor) else type(c) for c in map(_count, states)]
+        counts = [id(count) if isinstance(count, Tensor) else type(count) for count in taken]
         # `swap_tensors` may keep a parameter's memory, but exchanges its `__dict__` and so its hooks.
         attributes = list(map(id, map(vars, self._params)))
         return memory_of(tensors), counts, attributes, self.group.get("stochastic_rounding")

@@ -99,7 +99,7 @@ def check_tensor(
 
 def is_understood(tensor: Tensor, dtypes: Collection[torch.dtype] = KERNEL_DTYPES) -> bool:
     """Returns whether `check_tensor` would accept `tensor` with these `dtypes`."""
-    return _fault(tensor, "", dtypes) is None
+    return is_ordinary(tensor, dtypes) or _fault(tensor, "", dtypes) is None
 
 
 def is_ordinary(tensor: Tensor, dtypes: Collection[torch.dtype]) -> bool:
@@ -153,7 +153,7 @@ def check_storage(tensor: Tensor, what: str) -> None:
         tensor: A tensor of any layout or subclass, which torch is about to read.
         what: The tensor's name at the start of a message, such as "The table".
     """
-    if is_ordinary(tensor, FLOATS):
+    if is_ordinary(tensor, KERNEL_DTYPES):
         return
     parts: list[object] = []
     if type(tensor) in _PLAIN or not (is_wrapper(tensor) or nn.parameter.is_lazy(tensor)):

@@ -80,8 +80,7 @@ def as_gradient(rows: CooGrad, shape: torch.Size, dtype: torch.dtype, cast: bool
         dtype: The table's dtype.
         cast: Whether to cast the values to `dtype`. Autograd casts the gradients that it is given.
     """
-    ids, values = rows
-    coalesced = True
+    (ids, values), coalesced = rows, True
     if dtype is torch.float16 and values.numel():
         limit = torch.finfo(dtype).max
         parts = (values.reshape(len(values), -1).abs().amax(1) / limit).ceil().nan_to_num(1, 1)
@@ -89,9 +88,9 @@ def as_gradient(rows: CooGrad, shape: torch.Size, dtype: torch.dtype, cast: bool
             # A sum that needs more parts than this is taken to have diverged, and becomes infinite.
             parts = parts.clamp(1, _MOST_PARTS).long()
             values = values / parts.view(-1, *[1] * (values.dim() - 1))
-            ids, values = ids.repeat_interleave(parts, 1), values.repeat_interleave(parts, 0)
+            rows = CooGrad(ids.repeat_interleave(parts, 1), values.repeat_interleave(parts, 0))
             coalesced = False
-    return CooGrad(ids, values.to(dtype) if cast else values).to_coo(shape, coalesced)
+    return (CooGrad(rows.indices, rows.values.to(dtype)) if cast else rows).to_coo(shape, coalesced)
 
 
 def check_together(grads: Sequence[tuple[CooGrad, torch.Size]]) -> None:

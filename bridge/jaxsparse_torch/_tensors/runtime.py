@@ -80,7 +80,7 @@ def host() -> HostRuntime:
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Returns uninitialized CPU memory for a kernel to write, whatever torch's default device is."""
-    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    tensor = torch.empty(*shape, dtype=dtype, device=_CPU)  # torch parses a tuple more slowly.
     if type(tensor) is not torch.Tensor:
         raise RuntimeError(
             f"New tensors are {type(tensor).__name__}s here, whose memory the kernels cannot write. "
