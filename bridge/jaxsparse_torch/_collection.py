@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from ._layers.base import (
     catch_up,
     is_transformed,
     must_be_called,
+    prefer_sparse,
     watch_for_dense_gradient,
 )
 from ._layers.plan import Feature, plan_for
@@ -61,8 +62,8 @@ class EmbeddingBagCollection(nn.Module):
         self.features = {name: name for name in tables} if features is None else dict(features)
         for layer in tables.values():
             # torch's default is a dense gradient, whereas ours is dense only on request.
-            if not isinstance(layer, EmbeddingBag) and layer.mode != "max":
-                layer.sparse = layer.sparse or not layer.scale_grad_by_freq
+            if not isinstance(layer, EmbeddingBag):
+                prefer_sparse(layer)
 
     def forward(
         self, input: Any, offsets: Tensor | None = None, per_sample_weights: Any = None
@@ -106,8 +107,14 @@ class EmbeddingBagCollection(nn.Module):
         """Lists the features, for `repr`."""
         return f"features={self.features}"
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            "torch.jit.script cannot compile an EmbeddingBagCollection. Use torch.export.export, or "
+            "script the layers in its embedding_bags."
+        )
+
     def _layers(self) -> Mapping[str, Any]:
-        return _compat.children_of(self.embedding_bags)
+        return _compat.children_of(_compat.children_of(self)["embedding_bags"])
 
     def _label(self, table: str) -> str:
         readers = [name for name, read in self.features.items() if read == table]
@@ -149,9 +156,7 @@ class EmbeddingBagCollection(nn.Module):
                 if feature.table not in plan.covered:
                     columns = slice(*plan.columns[i : i + 2])
                     pooled[:, columns] = self._pool_in_torch(batch, keys, name)
-        if at_least_float32:
-            return pooled
-        return pooled.to(portable.pooled_dtype(plan.dtype, batch.weights))
+        return pooled if at_least_float32 else portable.rounded(pooled, plan.dtype, batch.weights)
 
     def _pool_in_torch(self, batch: Batch, keys: Sequence[str], feature: str) -> Tensor:
         """Pools one feature through torch's operators, or by calling its layer."""
@@ -163,6 +168,8 @@ class EmbeddingBagCollection(nn.Module):
             size = ids.shape[1]
             offsets = torch.arange(batch.size + 1, dtype=ids.dtype, device=ids.device) * size
             ids, weights = ids.flatten(), None if weights is None else weights.flatten()
+        # As on the kernels, the caller may refill the batch before the backward pass.
+        ids, weights = ids.clone(), None if weights is None else weights.clone()
         if _compat.forward_pre_hooks(layer) or must_be_called(layer):
             return layer(ids, offsets if layer.include_last_offset else offsets[:-1], weights)
         return portable.embedding_bag(layer, ids, offsets[:-1], weights, has_last=False)
@@ -183,7 +190,7 @@ class EmbeddingBagCollection(nn.Module):
         if is_transformed():
             return
         tables_for_lookup(self)
-        inputs.check_offsets(batch, keys)
+        portable.check_offsets(batch.offsets, batch.ids.numel(), keys)
         for name, table in self.features.items():
             layer = self._layers()[table]
             watch_for_dense_gradient(layer, self, table)

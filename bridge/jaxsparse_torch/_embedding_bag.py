@@ -1,10 +1,13 @@
 """Defines a version of torch's `EmbeddingBag` that pools on jaxsparse's kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ._layers import portable
-from ._layers.base import Layer, is_transformed, watch_for_dense_gradient
+from ._layers.base import Layer, is_transformed, prefer_sparse, watch_for_dense_gradient
 from ._layers.plan import Feature, plan_for
 from ._layers.pooling import Batch, pool
 from ._optimizer.fusion import tables_for_lookup
@@ -47,12 +50,12 @@ class EmbeddingBag(Layer, nn.EmbeddingBag):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if sparse is None:
-            sparse = mode != "max" and not scale_grad_by_freq
-        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse, _weight
+        options = max_norm, norm_type, scale_grad_by_freq, mode, bool(sparse), _weight
         super().__init__(
             num_embeddings, embedding_dim, *options, include_last_offset, padding_idx, device, dtype
         )
+        if sparse is None:
+            prefer_sparse(self)
 
     @classmethod
     def from_pretrained(
@@ -83,9 +86,7 @@ class EmbeddingBag(Layer, nn.EmbeddingBag):
         Returns:
             A layer of this class, which uses the memory of `embeddings`.
         """
-        if sparse is None:
-            sparse = mode != "max" and not scale_grad_by_freq
-        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        options: Any = max_norm, norm_type, scale_grad_by_freq, mode, sparse
         return super().from_pretrained(
             embeddings, freeze, *options, include_last_offset, padding_idx
         )
@@ -123,10 +124,9 @@ class EmbeddingBag(Layer, nn.EmbeddingBag):
     @torch.jit.unused
     def _pool(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         has_last = self.include_last_offset
-        if any(isinstance(x, torch.fx.Proxy) for x in (input, offsets, weights)):
-            return super().forward(
-                input, offsets, weights
-            )  # A proxy allows no branch on its shape.
+        if isinstance(input, Proxy) or isinstance(offsets, Proxy) or isinstance(weights, Proxy):
+            # A proxy allows no branch on its shape.
+            return super().forward(input, offsets, weights)
         if is_transformed() or torch.overrides.has_torch_function((input, offsets, weights)):
             return portable.embedding_bag(self, input, offsets, weights, has_last)
         batch = self._batch(input, offsets, weights)
@@ -138,7 +138,7 @@ class EmbeddingBag(Layer, nn.EmbeddingBag):
                 except (IndexError, ValueError):
                     self._check(batch)
                     raise
-                return pooled.to(portable.pooled_dtype(plan.dtype, weights))
+                return portable.rounded(pooled, plan.dtype, weights)
         tables_for_lookup(self)
         watch_for_dense_gradient(self, self)
         if batch is not None:

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from ._embedding import Embedding
 from ._embedding_bag import EmbeddingBag
-from ._layers.base import Layer
+from ._layers.base import Layer, prefer_sparse
 from ._optimizer.fusion import unfuse
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,8 +42,7 @@ def convert(model: Model) -> Model:
     for layer in _modules_of(model):
         if not isinstance(layer, Layer) and (kind := _kind_of(layer)):
             vars(layer)[_WAS_SPARSE] = layer.sparse
-            if getattr(layer, "mode", None) != "max" and not layer.scale_grad_by_freq:
-                layer.sparse = True
+            prefer_sparse(layer)
             layer.__class__ = _converted_class(type(layer), kind)  # type: ignore[arg-type]
     return model
 

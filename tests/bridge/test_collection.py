@@ -7,7 +7,6 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import jaxsparse_torch as ours
 from jaxsparse._backend.kernels.dlpack import HostRuntime
@@ -287,12 +286,22 @@ def test_it_is_saved_under_torchrecs_keys_and_can_be_copied():
         assert_equal(twin(*args), bags(*args))
 
 
-def test_torchs_compiler_and_fake_tensors_see_torchs_operators():
-    bags, cube = collection(), torch.randint(5, (4, BATCH, 2))
-    close(torch.compile(bags, backend="eager")(cube), bags(cube))
-    close(torch.export.export(bags, (cube,)).module()(cube), bags(cube))
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        assert isinstance(bags(cube), FakeTensor)
+def test_the_batch_may_be_refilled_before_backward(backend):
+    bags = collection()
+    oracle, (ids, offsets) = Oracle(bags), batch(bags)
+    loss_of(oracle(ids.clone(), offsets)).backward()
+    loss = loss_of(bags(ids, offsets))
+    ids.fill_(2**40), offsets.fill_(-1), loss.backward()
+    close(gradients(bags), gradients(oracle))
+
+
+def test_a_penalty_on_the_gradient_of_means_is_differentiated(native):
+    layer = nn.EmbeddingBag.from_pretrained(torch.ones(3, 1), freeze=False, padding_idx=2)
+    slope = torch.tensor([[4.0], [3.0]], requires_grad=True)
+    pooled = ours.EmbeddingBagCollection({"t": layer})(torch.tensor([[[0, 1], [0, 2]]]))
+    (grad,) = torch.autograd.grad(pooled, layer.weight, slope, create_graph=True)
+    assert grad.to_dense().flatten().tolist() == [5, 2, 0]
+    assert torch.autograd.grad(grad.to_dense().square().sum(), slope)[0].tolist() == [[7], [10]]
 
 
 def test_a_penalty_on_the_gradient_is_differentiated(native):

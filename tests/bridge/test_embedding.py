@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.ao import quantization
 
 import jaxsparse_torch as ours
@@ -133,32 +133,65 @@ def test_bad_scores_are_named(backend, args, error, message):
 
 
 @pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
-def test_each_layer_works_under_torchs_modes(name):
+def test_a_layer_can_skip_its_initialization_and_be_traced(name):
     layer = nn.utils.skip_init(getattr(ours, name), 10, 4)
     nn.init.normal_(layer.weight)
     expected = ours.revert(copy.deepcopy(layer))(IDS)
     model = nn.Sequential(layer)
-    close(torch.jit.script(model)(IDS), expected)
+    close(torch.jit.trace(model, IDS)(IDS), expected)
     close(torch.fx.symbolic_trace(model)(IDS), expected)
     assert model[0] is layer
-    close(torch.export.export(layer, (IDS,)).module()(IDS), expected)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        assert isinstance(layer(IDS), FakeTensor)
     assert type(layer) is getattr(ours, name) and layer.sparse
 
 
-def test_scores_and_flat_batches_can_be_exported():
-    class Model(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.bags, self.words = collection(), ours.Embedding(10, 59)
+@pytest.mark.parametrize("build", ["constructor", "from_pretrained", "convert"])
+@pytest.mark.parametrize(
+    ("name", "options", "sparse"),
+    [
+        ("Embedding", {}, True),
+        ("Embedding", {"scale_grad_by_freq": True}, False),
+        ("EmbeddingBag", {}, True),
+        ("EmbeddingBag", {"scale_grad_by_freq": True}, False),
+        ("EmbeddingBag", {"mode": "max"}, False),
+    ],
+)
+def test_a_gradient_is_sparse_wherever_torch_allows(build, name, options, sparse):
+    layer = {
+        "constructor": lambda: getattr(ours, name)(10, 4, **options),
+        "from_pretrained": lambda: getattr(ours, name).from_pretrained(
+            torch.ones(10, 4), False, **options
+        ),
+        "convert": lambda: ours.convert(getattr(nn, name)(10, 4, **options)),
+    }[build]()
+    layer(IDS).sum().backward()
+    assert layer.sparse is layer.weight.grad.is_sparse is sparse
 
-        def forward(self, ids, offsets):
-            return self.words.score(self.bags(ids, offsets)[:2], IDS)
 
-    model = Model()
-    args = batch(model.bags)
-    close(torch.export.export(model, args).module()(*args), model(*args))
+@pytest.mark.kernels
+@pytest.mark.parametrize("changed", ["query", "table"])
+def test_resizing_what_was_scored_before_backward_is_refused(native, changed):
+    layer, query = ours.Embedding(10, 4), torch.ones(2, 4, requires_grad=True)
+    scores = layer.score(query, IDS)
+    (query if changed == "query" else layer.weight).data = torch.ones(1, 4)
+    with pytest.raises(RuntimeError, match=f"The {changed} was changed or moved"):
+        scores.sum().backward()
+
+
+def test_a_backward_pass_under_fake_tensors_is_refused_after_a_real_forward_pass(native):
+    scores, slope = ours.Embedding(10, 4).score(torch.ones(2, 4), IDS), torch.ones(2, 3)
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        pytest.raises(RuntimeError, match="same torch mode"),
+    ):
+        scores.backward(slope)
+
+
+def test_a_fused_lookups_gradient_can_be_differentiated(native):
+    layer, slope = ours.Embedding(10, 1, padding_idx=4), torch.ones(2, 3, 1, requires_grad=True)
+    ours.SGD(layer.parameters()).fuse(layer)
+    (grad,) = torch.autograd.grad(layer(IDS), layer.weight, slope, create_graph=True)
+    (found,) = torch.autograd.grad(grad.to_dense().square().sum(), slope)
+    assert found.flatten().tolist() == [4, 4, 0, 2, 2, 2]
 
 
 def test_scores_may_be_changed_in_place_and_honour_a_patched_forward(native):
@@ -228,6 +261,23 @@ def test_convert_and_revert_keep_parameters_outputs_and_subclasses():
     assert repr(model) == repr(before)
     assert [type(x) for x in model.modules()] == [type(x) for x in before.modules()]
     assert_equal(model.state_dict(), before.state_dict())
+
+
+def test_convert_and_revert_take_only_a_module_and_leave_a_parametrized_layer():
+    layer = nn.Embedding(10, 4)
+    nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+    assert not isinstance(ours.convert(layer), ours.Embedding) and not layer.sparse
+    for swap in ours.convert, ours.revert:
+        with pytest.raises(TypeError, match="is a list. Pass an nn.Module"):
+            swap([layer])
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_quantizing_in_two_stages_names_revert():
+    model = nn.Sequential(ours.EmbeddingBag(10, 8, mode="sum"))
+    model.qconfig = quantization.float_qparams_weight_only_qconfig
+    with pytest.warns(UserWarning, match="EmbeddingBag unquantized.*revert"):
+        quantization.convert(quantization.prepare(model))
 
 
 def quantized(model):

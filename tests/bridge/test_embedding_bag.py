@@ -126,6 +126,21 @@ def test_the_batch_may_be_refilled_before_backward(native):
     assert layer.weight.grad.to_dense()[:, 0].tolist() == [0, 2, *[0] * 8]
 
 
+@pytest.mark.kernels
+def test_resizing_a_table_before_the_gradient_of_its_weights_is_refused(native):
+    layer = pair(table(), mode="sum")[0]
+    pooled = layer(IDS, None, torch.ones(2, 3, requires_grad=True))
+    layer.weight.data = torch.ones(1, 4)
+    with pytest.raises(RuntimeError, match="changed or moved before backward"):
+        pooled.sum().backward()
+
+
+def test_the_gradient_of_the_bags_may_be_sparse(native):
+    layer = pair(table(), mode="sum")[0]
+    nn.functional.embedding(torch.tensor([0]), layer(IDS), sparse=True).sum().backward()
+    assert layer.weight.grad.to_dense()[:, 0].tolist() == [0, 2, 0, 0, 1, 0, 0, 0, 0, 0]
+
+
 def test_it_is_sparse_by_default_and_is_saved_as_torchs():
     layer, theirs = ours.EmbeddingBag(10, 4, padding_idx=1), nn.EmbeddingBag(10, 4, padding_idx=1)
     theirs.load_state_dict(layer.state_dict())
@@ -173,11 +188,12 @@ def column(*rows, **options):
         ({"mode": "max"}, 2, [0, 1, 0]),
     ],
 )
-@pytest.mark.parametrize("compiled", [False, True])
-def test_ids_after_the_last_offset_are_in_no_bag(backend, options, pooled, grad, compiled):
+@pytest.mark.parametrize("mode", ["eager", "compile", "export"])
+def test_ids_after_the_last_offset_are_in_no_bag(backend, options, pooled, grad, mode):
     layer = column(1, 2, 50, include_last_offset=True, **options)
-    run = torch.compile(layer, backend="eager") if compiled else layer
-    result = run(torch.tensor([0, 1, 2, 2]), torch.tensor([0, 2]))
+    args = torch.tensor([0, 1, 2, 2]), torch.tensor([0, 2])
+    run = torch.compile(layer, backend="eager") if mode == "compile" else layer
+    result = (torch.export.export(layer, args).module() if mode == "export" else run)(*args)
     result.backward()
     assert (result.item(), layer.weight.grad.to_dense().flatten().tolist()) == (pooled, grad)
 

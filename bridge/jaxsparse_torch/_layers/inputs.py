@@ -1,18 +1,18 @@
 """Reduces each form of input that a collection takes to one `Batch`, or names what is wrong with it."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat import DataDependentOutputException
 from .._engine.lookup import INTEGERS
 from .._tensors.checks import OffsetsError, check_storage
 from .base import is_transformed
 from .pooling import Batch
-from .portable import can_read
+from .portable import can_read, check_offsets
 
 
 def is_keyed_jagged(input: object) -> bool:
@@ -46,14 +46,13 @@ def from_tensor(
             f"There are {bag_count + 1} offsets, but the {count} features {list(features)} need "
             f"{count} × batch + 1: the start of each bag, feature by feature, and the end of the last."
         )
-    batch = Batch(ids, offsets, weights, bag_count // count, bag_count)
     if can_read(offsets) and offsets[-1].item() != ids.shape[0]:
-        check_offsets(batch, features)
+        check_offsets(offsets, len(ids), features)
         raise OffsetsError(
             f"The last bag of feature {features[-1]!r} ends at {int(offsets[-1])}, but there are "
             f"{len(ids)} ids. The last of the {count} × batch + 1 offsets must be the number of ids."
         )
-    return batch
+    return Batch(ids, offsets, weights, bag_count // count, bag_count)
 
 
 def from_dict(
@@ -87,8 +86,8 @@ def from_dict(
         ]
         flat_weights = torch.cat([part.flatten() for part in given])
     flat = torch.cat([part.flatten() for part in parts])
-    bounds = _bounds.__wrapped__ if is_transformed() else _bounds
-    return Batch(flat, bounds(size, sizes, flat.device), flat_weights, size, size * len(parts))
+    offsets = None if is_transformed() else _bounds(size, sizes, flat.device)
+    return Batch(flat, offsets, flat_weights, size, size * len(parts), sizes)
 
 
 def from_keyed_jagged(jagged: Any, features: Sequence[str]) -> Batch:
@@ -101,43 +100,41 @@ def from_keyed_jagged(jagged: Any, features: Sequence[str]) -> Batch:
             "key one bag for each sample."
         )
     ids, offsets = jagged.values(), jagged.offsets()
-    if can_read(offsets) and 0 <= (end := int(offsets[-1])) < len(
-        ids
-    ):  # TorchRec allows spare room.
+    # TorchRec allows spare room after the last bag.
+    if can_read(offsets) and 0 <= (end := int(offsets[-1])) < len(ids):
         weights = jagged.weights_or_none()
         return from_tensor(ids[:end], offsets, None if weights is None else weights[:end], keys)
     return from_tensor(ids, offsets, jagged.weights_or_none(), keys)
 
 
-def check_offsets(batch: Batch, inputs: Sequence[str]) -> None:
-    """Raises `ValueError`, naming the feature, unless the offsets rise from 0 to at most the ids."""
-    offsets, size = batch.offsets, batch.ids.numel()
-    if offsets is None or not can_read(offsets):
-        return
-    faults = (offsets.diff(prepend=offsets.new_zeros(1)) < 0) | (offsets > size)
-    faults[0] = offsets[0] != 0
-    if faults.any():
-        place = int(faults.nonzero()[0])
-        name = inputs[min(max(place - 1, 0) // max(batch.size, 1), len(inputs) - 1)]
-        raise OffsetsError(
-            f"offsets[{place}] is {int(offsets[place])}, in the bags of feature {name!r}. The offsets "
-            f"must start at 0, never decrease, and not pass the {size} ids. If these are the bags' "
-            "lengths, pass a zero followed by lengths.cumsum(0)."
-        ) from None
-
-
 def split(batch: Batch, input: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Returns one input's ids, its `size + 1` offsets or None, and its weights or None."""
     ids, offsets, weights = batch.ids, batch.offsets, batch.weights
+    if batch.bag_sizes:
+        first, shape = (
+            batch.size * sum(batch.bag_sizes[:input]),
+            (batch.size, batch.bag_sizes[input]),
+        )
+        span = slice(first, first + shape[0] * shape[1])
+        return ids[span].view(shape), None, None if weights is None else weights[span].view(shape)
     if offsets is None:
         return ids[input], None, None if weights is None else weights[input]
     bounds = offsets[input * batch.size : (input + 1) * batch.size + 1]
-    places = torch.arange(bounds[0].item(), bounds[-1].item(), device=ids.device)
-    return (
-        ids[places],
-        (bounds - bounds[0]).to(ids.dtype),
-        None if weights is None else weights[places],
-    )
+    try:
+        start, end = bounds[0].item(), bounds[-1].item()
+    except DataDependentOutputException as error:
+        raise RuntimeError(
+            "An EmbeddingBagCollection cannot divide flat ids among its features when the offsets are "
+            "fake. Pass a dict of ids, or ids of shape [features, batch, size], or give "
+            "FakeTensorMode a ShapeEnv."
+        ) from error
+
+    def part(flat: Tensor) -> Tensor:
+        if is_transformed():  # A trace cannot check the bounds of a slice, but can gather.
+            return flat[torch.arange(start, end, device=flat.device)]
+        return flat.narrow(0, int(start), int(end - start))
+
+    return part(ids), (bounds - bounds[0]).to(ids.dtype), None if weights is None else part(weights)
 
 
 @functools.lru_cache(16)
@@ -148,7 +145,7 @@ def _bounds(batch: int, sizes: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def _check_present(features: Sequence[str], keys: Any, what: str) -> None:
-    if missing := list(itertools.filterfalse(keys.__contains__, features)):
+    if missing := [name for name in features if name not in keys]:
         raise MissingFeatureError(
             f"{what} lacks the features {missing}, and has {list(keys)}. Give ids for every feature, "
             "with empty bags where a sample has none."

@@ -1,5 +1,6 @@
 """Pools bags through torch's operators, where the kernels cannot, and names what is wrong in a batch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,21 +25,39 @@ def check_ids(ids: Tensor, rows: int, where: str = "") -> None:
             raise outside_error(ids, rows, where) from None
 
 
-def check_offsets(offsets: Tensor, size: int) -> None:
+def check_offsets(offsets: Tensor | None, size: int, features: Sequence[str] = ()) -> None:
     """Raises `ValueError` unless offsets rise from 0 to at most `size`.
 
     torch does not always check this, and then reads out of bounds.
+
+    Args:
+        offsets: The bounds of the bags, or None.
+        size: The number of ids.
+        features: For a collection's offsets, the names of the features that share the bags equally.
     """
-    if can_read(offsets) and (offsets[0] != 0 or offsets[-1] > size or (offsets.diff() < 0).any()):
+    if offsets is None or not can_read(offsets):
+        return
+    faults = torch.cat([offsets[:1] != 0, offsets[1:] < offsets[:-1]]) | (offsets > size)
+    if faults.any():
+        place, where = int(faults.nonzero()[0]), ""
+        if features:
+            feature = features[max(place - 1, 0) * len(features) // max(len(offsets) - 1, 1)]
+            where = f", in the bags of feature {feature!r}"
         raise OffsetsError(
-            f"offsets must start at 0, never decrease, and not pass the {size} ids, but is {offsets}. "
-            "If these are the bags' lengths, pass lengths.cumsum(0) - lengths."
+            f"offsets[{place}] is {offsets[place].item()}{where}. The offsets must start at 0, never "
+            f"decrease, and not pass the {size} ids. If these are the bags' lengths, pass their "
+            "running sum, starting from 0."
         ) from None
 
 
 def pooled_dtype(table: torch.dtype, weights: Tensor | None) -> torch.dtype:
     """Returns the dtype of pooled bags: the table's, or its compute dtype if the weights' differs."""
     return table if weights is None or weights.dtype is table else arithmetic_dtype(table)
+
+
+def rounded(pooled: Tensor, table: torch.dtype, weights: Tensor | None) -> Tensor:
+    """Casts the kernels' result, which is in the compute dtype of `table`, to `pooled_dtype`."""
+    return pooled if pooled.dtype is table else pooled.to(pooled_dtype(table, weights))
 
 
 def embedding_bag(
