@@ -1,8 +1,11 @@
 """Compares ExactAdamW with torch's dense AdamW, also through saving, copying and editing."""
 
+import concurrent.futures
 import copy
+import gc
 import io
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -270,6 +273,42 @@ def test_changes_that_do_no_harm_are_exact_and_quiet(change):
 def test_an_averaged_model_starts_from_current_rows():
     average = torch.optim.swa_utils.AveragedModel(small(True, 0, 1, 1, 1)[0])
     assert_close(average.module.weight.detach(), dense_after(0, 1, 1, 1))
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_an_averaged_model_is_that_of_dense_adamw(attached):
+    averages = []
+    for exact in True, False:
+        layer, optimizer, handle = small(exact)
+        if exact and not attached:
+            handle.remove()
+        average = torch.optim.swa_utils.AveragedModel(layer)
+        for one in 0, 1, 1, 2:
+            look_up_and_step(layer, optimizer, one, one)
+            average.update_parameters(model=layer)
+        averages.append(average.module.weight.detach())
+    assert_close(*averages)
+
+
+def test_averaging_leaves_other_models_behind_and_keeps_no_optimizer_alive():
+    (layer, optimizer, handle), other = small(True, 0, 1), embedding()
+    torch.optim.swa_utils.AveragedModel(other).update_parameters(other)
+    assert optimizer.state[layer.weight]["lagging"] == 2
+    reference = weakref.ref(optimizer)
+    del layer, optimizer, handle
+    gc.collect()
+    assert reference() is None
+
+
+def test_lookups_on_several_threads_catch_a_row_up_once(native):
+    layer = nn.Embedding.from_pretrained(torch.ones(20_000, 8), freeze=False, sparse=True)
+    optimizer = ours.ExactAdamW(layer.parameters(), lr=0.5, weight_decay=1.0)
+    optimizer.attach(layer)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for count in range(1, 6):
+            look_up_and_step(layer, optimizer, 0)
+            for rows in pool.map(layer, [torch.arange(1, 20_000, device="cpu")] * 4):
+                assert_close(rows.detach(), 0.5**count)
 
 
 def test_a_copy_is_current_though_its_parameter_was_copied_first():

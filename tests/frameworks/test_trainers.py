@@ -5,6 +5,7 @@ import lightning
 import pytest
 import torch
 import transformers
+from lightning.pytorch import callbacks
 from torch import nn
 
 import jaxsparse_torch
@@ -92,6 +93,46 @@ def test_lightning_clips_and_accumulates(algorithm):
         trainer.fit(model, torch.utils.data.DataLoader(IDS, batch_size=2))
     assert not models[0].table.weight.equal(Model(True).table.weight)
     assert_close(*(nn.utils.parameters_to_vector(model.parameters()) for model in models))
+
+
+class DecayingModel(Model):
+    """Trains with AdamW, and records what each validation reads."""
+
+    def configure_optimizers(self):
+        self.validated = []
+        if not self.table.sparse:
+            return torch.optim.AdamW(self.parameters(), lr=0.1, weight_decay=0.5)
+        optimizer = jaxsparse_torch.ExactAdamW(self.parameters(), lr=0.1, weight_decay=0.5)
+        optimizer.attach(self)
+        return optimizer
+
+    def validation_step(self, ids):
+        self.validated.append(self.table(ids))
+
+
+AVERAGERS = {
+    "every step": callbacks.WeightAveraging,
+    "every third step": lambda: callbacks.EMAWeightAveraging(decay=0.5, update_every_n_steps=3),
+    "every epoch": lambda: callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=1),
+}
+
+
+@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize("name", AVERAGERS)
+def test_lightning_averages_the_weights_of_dense_adamw(name, validates):
+    found = []
+    for model in DecayingModel(True), DecayingModel(False):
+        trainer = lightning.Trainer(
+            max_epochs=3,
+            callbacks=AVERAGERS[name](),
+            limit_val_batches=int(validates),
+            barebones=True,
+        )
+        data = torch.utils.data.DataLoader(IDS, batch_size=2)
+        trainer.fit(model, data, torch.utils.data.DataLoader(torch.arange(9), batch_size=9))
+        assert len(model.validated) == 3 * validates
+        found.append(torch.cat([*model.validated, model.state_dict()["table.weight"]]))
+    assert_close(*found, 1e-4)
 
 
 @pytest.mark.parametrize("limit", [0.5, 0])

@@ -11,8 +11,8 @@ is *catching up*. One training step goes as follows.
 - The step is then recorded as pending for all other rows, without visiting them. records.py
   explains how.
 
-Whatever uses the whole table catches up every row first: saving, copying, loading, or a step with a
-dense gradient. staleness.py warns when a table was read or changed without a catch-up.
+Whatever uses the whole table catches up every row first: saving, copying, loading, averaging, or a
+step with a dense gradient. staleness.py warns when a table was read or changed without a catch-up.
 
 `state["lagging"]` counts the steps since every row was last up to date. The step itself is inherited
 from `NamedOptimizer`, in _optimizer/named.py, which calls the methods here in this order. To plan each
@@ -21,6 +21,7 @@ the sparse steps are written, it calls `_step_dense` and `_after_sparse_steps`.
 """
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,13 +42,15 @@ from .._optimizer.named import PlannedStep, real_rows
 from .._optimizer.state import lengthened
 from .._tensors.checks import check_storage
 from .._tensors.gradients import weights_of
-from . import records
+from . import averaging, records
 from .staleness import EDITED, Monitor, Sample, version_of
 
 _Hook = Hook  # Pickled models may refer to the class by this module and name.
 
 # Added to a parameter's index when seeding stochastic rounding, so that a catch-up and a step differ.
 _CATCH_UP_STREAM = 2**23
+# Lookups may run on several threads, and two that caught up one row at once would both move it.
+_CATCHING_UP = threading.RLock()
 _NO_PER_ROW_COUNT = (
     "ExactAdamW does not support per_row_count=True: dense AdamW steps every row at every step, so "
     "all rows share one count. Remove the option, or use AdamW, which counts each row's touches."
@@ -114,6 +117,7 @@ class ExactAdamW(AdamW):
     @functools.cached_property
     def _monitor(self) -> Monitor:
         # Made on first use, since a copied or unpickled optimizer does not run `__init__`.
+        averaging.watch(self._before_averaging)
         return Monitor()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -138,6 +142,11 @@ class ExactAdamW(AdamW):
         """Catches up the parameters that `module.state_dict()` is about to return."""
         for param in module.parameters(recurse=False):
             self._catch_up(param, None)
+
+    def _before_averaging(self, model: nn.Module) -> None:
+        """Catches up the parameters of `model`, which are about to be averaged or replaced."""
+        for param in model.parameters():
+            self._catch_up(param, None, keep_version=True)
 
     def _before_copying(self, module: nn.Module, copies: dict[int, Any]) -> None:
         """Catches up the parameters of `module` for a copy. `copies` is the memo of `deepcopy`."""
@@ -282,7 +291,8 @@ class ExactAdamW(AdamW):
         """
         if self.state.get(param, {}).get("lagging"):
             weights = weights_of(param).data if keep_version else weights_of(param)
-            uninterrupted(lambda: self._apply_pending(param, weights, ids))
+            with _CATCHING_UP:
+                uninterrupted(lambda: self._apply_pending(param, weights, ids))
 
     def _apply_pending(self, param: Tensor, weights: Tensor, ids: Tensor | None) -> None:
         """Does the writing for `_catch_up`, and keeps the table's snapshot in step with it."""
