@@ -9,7 +9,8 @@ from torch import nn
 import jaxsparse_torch as ours
 from jaxsparse_torch._tensors.checks import FLOATS, check_tensor, is_understood
 from tests.bridge.helpers import BUILDERS, assert_close, assert_equal, coo, snapshot, step, table
-from tests.helpers import each_name
+from tests.docs.test_docs import blocks
+from tests.helpers import ROOT, each_name
 
 pytestmark = pytest.mark.kernels
 each_optimizer = pytest.mark.parametrize("name", BUILDERS)
@@ -57,6 +58,34 @@ def test_a_fully_sharded_layer_takes_the_plain_step_or_is_refused(name, mesh):
     else:
         sharded = run(lambda layer: fully_shard(layer, mesh=mesh))
         assert_close(sharded.full_tensor(), run(lambda layer: layer))
+
+
+@pytest.mark.parametrize("module", [nn, ours])
+def test_the_manuals_recipe_shards_all_but_the_sparse_tables(module, mesh):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor
+
+    def build(module, sparse):
+        torch.manual_seed(0)
+        return nn.Sequential(module.EmbeddingBag(9, 4, sparse=sparse), nn.Linear(4, 2))
+
+    recipe, ids = {"torch": torch}, torch.tensor([[1, 1], [3, 8]])
+    exec(next(block for block in blocks(ROOT / "docs/torch.md") if "fully_shard" in block), recipe)
+    model, dense = build(module, True), build(nn, False)
+    tables = recipe["shard_all_but_tables"](model, mesh)
+    optimizers = ours.Adagrad(model.parameters()), torch.optim.Adagrad(dense.parameters())
+    for i in range(3):
+        for own, optimizer in zip((model, dense), optimizers, strict=True):
+            optimizer.zero_grad()
+            own(ids - i % 2).square().sum().backward()
+        recipe["average_gradients"](tables)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert model[0].weight.grad.is_sparse and isinstance(model[1].weight, DTensor)
+    assert_close(model[0].weight, dense[0].weight)
+    assert_close(model[1].weight.full_tensor(), dense[1].weight)
+    with pytest.raises(NotImplementedError, match="chunk_cat"):
+        fully_shard(build(module, True), mesh=mesh)(ids).sum().backward()
 
 
 @each_optimizer
