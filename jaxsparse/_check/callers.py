@@ -83,8 +83,14 @@ class Callers:
     @property
     def line(self) -> str | None:
         """Returns `file:line` of the innermost frame outside libraries, if there is one."""
-        lines = (f"{file}:{line}" for file, line in self.frames if not file.startswith(_LIBRARIES))
+        lines = (f"{file}:{line}" for file, line in self.frames if not _is_library(file))
         return next(lines, None)
 
     def _has_frame_in(self, paths: str | tuple[str, ...]) -> bool:
         return any(file.startswith(paths) for file, _ in self.frames)
+
+
+def _is_library(file: str) -> bool:
+    # Packages may also come from a user's folder or from another environment.
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return installed or file.startswith(_LIBRARIES)

@@ -21,6 +21,7 @@ class Buffer:
         shape: The parameter's shape on that device.
         overwritten: Whether a result of the program reuses the parameter's buffer.
         on_kernels: Whether one of this package's kernels takes the parameter.
+        kernel_writes: Whether one of those kernels writes to the parameter.
         stores: The instructions that materialize a table-sized array from the parameter.
         reads: The instructions that read all of the parameter, such as reductions.
     """
@@ -28,6 +29,7 @@ class Buffer:
     shape: Shape
     overwritten: bool
     on_kernels: bool = False
+    kernel_writes: bool = False
     stores: list[Instruction] = dataclasses.field(default_factory=list)
     reads: list[Instruction] = dataclasses.field(default_factory=list)
 
@@ -55,6 +57,7 @@ _FREE = {"bitcast", "opt-barrier", "add-dependency"}
 _WRITES = {"scatter", "dynamic-update-slice"}
 _PIECES = {"gather", "dynamic-slice", "slice"}
 _REDUCTIONS = {"reduce", "reduce-window", "dot", "convolution", "broadcast", "fft", "sort"}
+_FLIPS = {"negate", "not", "convert", "copy", "bitcast", "parameter", "tuple", "get-tuple-element"}
 
 
 def buffers(text: str) -> list[Buffer]:
@@ -100,6 +103,8 @@ class _Walk:
             return inputs[0]
         if x.opcode == "fusion":
             return dataclasses.replace(self, fused=True).run(x.called("calls")[0], inputs)
+        if x.opcode == "while" and self._only_flips(x.called("body")[0]):
+            return inputs[0]
         if x.opcode in ("call", "while"):
             return self.run(x.called("body", "to_apply")[0], inputs)
         if x.opcode == "conditional":
@@ -117,11 +122,26 @@ class _Walk:
             sources = frozenset(s for s, shape in tables if spans_rows(window, shape))
         return frozenset(_Source(s.parameter, s.pending or x) for s in sources)
 
+    def _only_flips(self, name: str) -> bool:
+        """Returns whether a computation does nothing but negate its operands.
+
+        That identifies the body of the loop in `_autodiff/ordering.py`, which never runs. A table passes
+        through that loop if the loss returns it, as a loss does that calls `nnx.jit` or `nnx.remat`.
+        """
+        return all(
+            self._only_flips(x.called("calls", "to_apply")[0])
+            if x.opcode in ("fusion", "call")
+            else x.opcode in _FLIPS
+            for x in self.module.computations[name].instructions
+        )
+
     def _kernel(self, x: Instruction, inputs: list[_Value]) -> _Value:
         """Marks a kernel's operands, and passes their sources on to the results that overwrite them."""
         for source in _flat(tuple(inputs)):
             self.buffers[source.parameter].on_kernels = True
         results = {result: inputs[operand] for result, operand in x.aliases().items()}
+        for source in _flat(tuple(results.values())):
+            self.buffers[source.parameter].kernel_writes = True
         return results.get(None, tuple(results.get(i, _NOTHING) for i in range(x.type.count("["))))
 
     def _materialized(self, value: _Value) -> _Value:

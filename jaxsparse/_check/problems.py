@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from .compiled import Buffer
 from .hlo import Instruction
-from .sizes import MANY_ROWS, length, spans_rows
+from .sizes import FEW_ENTRIES, MANY_ROWS, length, spans_rows
 from .traced import Use, Uses
 
 
@@ -35,6 +35,11 @@ class Argument:
         """Returns whether the array is never copied, and any new version reuses its buffer."""
         return not self.copies and (self.buffer.overwritten or not self.changes)
 
+    @property
+    def needs_donation(self) -> bool:
+        """Returns whether the array is copied because the step does not donate it."""
+        return not self.donated and (self.changes or (bool(self.copies) and not self.uses.edit))
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
@@ -44,11 +49,13 @@ class Table:
         weights: The table itself.
         state: The state arrays that are stepped with the table.
         densified: Where `SparseRows` of the table's shape were made dense, if anywhere.
+        batch_size: The most ids that any lookup of the step takes at a time.
     """
 
     weights: Argument
     state: list[Argument]
     densified: Use | None
+    batch_size: int
 
     @property
     def gradient(self) -> str:
@@ -56,19 +63,27 @@ class Table:
         uses = self.weights.uses
         if uses.rows_written and not uses.dense_gradient:
             return "sparse"
-        return "dense" if uses.rewritten else "none"
+        return "dense" if uses.rewritten and not uses.averaged else "none"
+
+    def describe(self) -> str:
+        """Returns the report's line for the table."""
+        weights = self.weights
+        parts = [
+            f"{weights.dtype}{list(weights.uses.shape)}",
+            "not trained" if self.gradient == "none" else f"{self.gradient} gradient",
+            _place([weights]),
+            f"state {_place(self.state)}" if self.state else "no state",
+            _back_end(weights),
+        ]
+        return f"{weights.name}: {', '.join(parts)}"
 
     def problems(self) -> Iterator[str]:
         """Yields the root causes only, since a dense or undonated step has many further passes."""
         weights, name = self.weights, self.weights.name
-        undonated = [x for x in (weights, *self.state) if not x.donated and (x.changes or x.copies)]
+        undonated = [x for x in (weights, *self.state) if x.needs_donation]
         if undonated:
             what = name if undonated[0] is weights else f"The state of {name}"
-            names = ", ".join(x.name for x in undonated)
-            yield (
-                f"{what} is not donated, so every step copies it. Pass jax.jit the donate_argnums "
-                f"that cover {names}, and go on with the arrays that the step returns."
-            )
+            yield _not_donated(what, ", ".join(x.name for x in undonated))
         if reordered := weights.uses.reordered:
             yield _table_sized(name, "has every row looked up", reordered)
         elif self._batch_is_as_large():
@@ -79,18 +94,20 @@ class Table:
             what = f"has a gradient of shape {weights.uses.written}, because the model selects that much"
             yield _table_sized(name, what, next(iter(weights.uses.passes), None))
         else:
-            arrays = (x for x in (weights, *self.state) if not any(x is y for y in undonated))
+            arrays = (x for x in (weights, *self.state) if not x.needs_donation)
             yield from list(filter(None, map(self._pass_over, arrays)))[:1]
 
     def _batch_is_as_large(self) -> bool:
         """Returns whether a pass over the table costs no more than the batch does.
 
-        That holds if the lookups read as many entries as the table has. A short array that the step
-        does not change is taken to be part of the batch.
+        That holds if the lookups read as many entries as the table has, for each time that a scan
+        repeats the work on the table. An array that the step does not change is taken to be part of the
+        batch if it is small, or no longer than the batch.
         """
         uses = self.weights.uses
-        is_data = not self.weights.changes and length(uses.shape) < MANY_ROWS
-        return is_data or uses.entries_read >= math.prod(uses.shape)
+        size, rows = math.prod(uses.shape), length(uses.shape)
+        like_data = size < FEW_ENTRIES or rows < MANY_ROWS or rows <= self.batch_size
+        return (like_data and not self.weights.changes) or uses.entries_read >= size * uses.steps
 
     def _gradient_is_table_sized(self) -> bool:
         """Returns whether the step writes much of the table, and more than its lookups explain.
@@ -99,7 +116,8 @@ class Table:
         """
         uses = self.weights.uses
         expected = uses.entries_read * (uses.shape[-1] if len(uses.shape) > 1 else 1)
-        return math.prod(uses.written) > expected > 0 and spans_rows(uses.written, uses.shape)
+        written = math.prod(uses.written) * uses.written_times
+        return written > expected > 0 and spans_rows(uses.written, uses.shape)
 
     def _dense(self) -> str:
         """Returns the message for a dense gradient, with the likeliest cause that can be found."""
@@ -110,11 +128,14 @@ class Table:
                 f"{start}: its lookup{_at(use)} is differentiated by jax.grad. "
                 "Use jaxsparse.grad or jaxsparse.value_and_grad in its place."
             )
-        if use := _first(uses.whole_reads):
+        # A penalty's sum is dead code if the loss is not returned, which leaves its entrywise part.
+        if use := _first(uses.whole_reads) or (None if uses.prepared else _first(uses.passes)):
             return (
                 f"{start}: the table is used whole{_at(use)}. Use only rows that are looked up, also "
                 "in penalties, and give a tied output layer separate weights or sampled rows."
             )
+        if use := uses.edit:
+            return f"{start}: the table is edited{_at(use)} before rows are looked up. {_EDIT_ROWS}"
         if self.densified:
             return (
                 f"{start}: SparseRows are made dense{_at(self.densified)}, as when they are added to "
@@ -140,7 +161,7 @@ class Table:
             use = next(same, next(iter(traced_work), None))
             if use is None and any(x.opcode == "convert" for x in work):
                 return _converted(name, array)
-            return _table_sized(name, "is passed over whole", use, work[0].opcode)
+            return _table_sized(name, "is passed over whole", use, work[0].opcode, _fix(uses, use))
         if array.in_place:
             return None
         if uses.idle_write:
@@ -148,6 +169,10 @@ class Table:
                 f"{name} is copied in every step, though its update is always empty, as under a stock "
                 "optax.set_to_zero or freeze. Wrap that transformation in jaxsparse.lift."
             )
+        if uses.misordered_cond:
+            return _misordered_cond(name, uses.misordered_cond)
+        if use := uses.edit:
+            return _table_sized(name, "is copied, to be edited", use, fix=_EDIT_ROWS)
         return (
             f"{name} is donated, but XLA copies it in every step: it cannot prove that all reads come "
             "before the write, or cannot reuse the buffer. Read rows only inside the loss, and return "
@@ -156,11 +181,75 @@ class Table:
         )
 
 
-def _table_sized(name: str, what: str, use: Use | None, opcode: str = "") -> str:
+@dataclasses.dataclass(frozen=True)
+class Map:
+    """Holds an `IdMap` that a step changes.
+
+    Attributes:
+        name: The map's path among the arguments.
+        arrays: Those of its arrays that grow with its capacity, of which the first holds the keys.
+    """
+
+    name: str
+    arrays: list[Argument]
+
+    def describe(self) -> str:
+        """Returns the report's line for the map."""
+        return f"{self.name}: IdMap, {_place(self.arrays)}, {_back_end(self.arrays[0])}"
+
+    def problems(self) -> Iterator[str]:
+        """Yields the reason why the map is copied, if it is."""
+        if any(x.needs_donation for x in self.arrays):
+            yield _not_donated(self.name, self.name)
+        elif all(x.in_place or math.prod(x.uses.shape) < MANY_ROWS for x in self.arrays):
+            return
+        elif branch := self.arrays[0].uses.misordered_cond:
+            yield _misordered_cond(self.name, branch)
+        else:
+            yield (
+                f"{self.name} is donated, but XLA copies it in every step, as happens if a step calls "
+                "lookup on the map that it also assigns to. Call assign first, and use only the map that "
+                "assign returns, both for lookup and as the step's result."
+            )
+
+
+def _place(arrays: Sequence[Argument]) -> str:
+    return "in place" if all(x.in_place for x in arrays) else "copied"
+
+
+def _back_end(array: Argument) -> str:
+    return f"{'native' if array.buffer.on_kernels else 'xla'} back end"
+
+
+def _not_donated(what: str, names: str) -> str:
+    """Returns the message for `what`, whose arrays called `names` are not donated."""
+    return (
+        f"{what} is not donated, so every step copies it. Pass jax.jit the donate_argnums "
+        f"that cover {names}, and go on with the arrays that the step returns."
+    )
+
+
+def _misordered_cond(name: str, cond: Use) -> str:
+    """Returns the message for an array that a `cond` writes in a branch that XLA cannot run in place."""
+    return (
+        f"{name} is donated, but XLA copies it in every step, because of the order of the branches"
+        f"{_at(cond)}. Step only in the true branch of a two-way cond, as in jax.lax.cond(~skip, "
+        "take_step, lambda: (params, state)). To choose between steps, choose their inputs."
+    )
+
+
+def _fix(uses: Uses, use: Use | None) -> str:
+    """Returns the fix for a pass that no lookup follows, or "" for any other pass."""
+    if use is None or use.callers.differentiated or uses.prepared or use.primitive == "select_n":
+        return ""
+    return _TRACK_AVERAGE if uses.averaged else _OUTSIDE
+
+
+def _table_sized(name: str, what: str, use: Use | None, opcode: str = "", fix: str = "") -> str:
     """Returns the message for table-sized work, located by `use` or else by its HLO `opcode`."""
     return (
         f"{name} takes table-sized work: it {what}{_at(use) or (opcode and f' (`{opcode}` in XLA)')}. "
-        f"{_FIXES.get(use.primitive if use else opcode, _LOOK_UP_FIRST)}"
+        f"{fix or _FIXES.get(use.primitive if use else opcode, _LOOK_UP_FIRST)}"
     )
 
 
@@ -174,6 +263,15 @@ def _converted(name: str, array: Argument) -> str:
 
 
 _LOOK_UP_FIRST = "Look rows up first, in the table itself, and compute on those rows alone."
+_OUTSIDE = "Do that work outside the step, now and then, or only on rows that are looked up."
+_TRACK_AVERAGE = (
+    "For a moving average of the weights, wrap the optimizer in jaxsparse.track_average, which costs "
+    "only the batch. Do other such work outside the step, now and then."
+)
+_EDIT_ROWS = (
+    "Edit the rows that are looked up: write jnp.where(ids[..., None] == 0, 0, table[ids]) in place "
+    "of table.at[0].set(0)[ids]."
+)
 # By the JAX primitive, or failing that the HLO opcode, that does the table-sized work.
 _FIXES = {
     "select_n": "To skip a step, use jax.lax.cond or optax.apply_if_finite in place of jnp.where. "

@@ -1,32 +1,39 @@
 """Defines `check_step` and its report, and decides which arguments are tables and which their state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 
+from .._tables import IdMap
 from .._types import Tree, TreeDef
 from . import compiled, traced
 from .compiled import Buffer
 from .filtered import unfiltered
-from .problems import Argument, Table
+from .hints import hints
+from .problems import Argument, Map, Table
 
 
 class StepReport:
-    """Holds what `check_step` found. Printing it shows each table, and then the problems.
+    """Holds what `check_step` found. Printing it shows each table, the problems and the hints.
 
     Attributes:
         problems: Messages that each name a table, the cause, the source line where it is known, and the
             fix. The list is empty if the step's cost follows the batch.
+        hints: Messages about costs on the CPU that do not grow with a table, each with its fix: over
+            32 MB of temporaries without `keep_memory`, and a step that runs off the kernels.
     """
 
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[Table | Map], hints: Iterable[str]) -> None:
         self.problems: list[str] = [problem for table in tables for problem in table.problems()]
-        self._lines = list(map(_describe, tables)) or ["The step looks up rows in no argument."]
+        self.hints: list[str] = list(hints)
+        self._lines = [x.describe() for x in tables] or ["The step looks up rows in no argument."]
 
     def __repr__(self) -> str:
-        problems = [f"- {problem}" for problem in self.problems]
-        return "\n".join([*self._lines, "Problems:" if problems else "No problems.", *problems])
+        verdict = "\n- ".join(["Problems:", *self.problems]) if self.problems else "No problems."
+        separator = "\n" if self.problems else " "
+        hints = [f"Hint: {hint}" for hint in self.hints]
+        return "\n".join([*self._lines, separator.join([verdict, *hints[:1]]), *hints[1:]])
 
 
 def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> StepReport:
@@ -43,7 +50,8 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
         **kwargs: The step's keyword arguments.
 
     Returns:
-        A report to print. Its `problems` is a list of strings, which is empty if all is well.
+        A report to print. Its `problems` is a list of strings, which is empty if all is well. Its
+        `hints` is a list of strings about other costs that can be avoided.
 
     >>> def step(table, ids):
     ...     return jaxsparse.apply_updates(table, jaxsparse.grad(lambda t: -t[ids].sum())(table))
@@ -82,20 +90,39 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
         )
     ]
     floats = [i for i, info in enumerate(infos) if jnp.issubdtype(info.dtype, jnp.inexact)]
-    return StepReport(
-        [
-            Table(arguments[i], [arguments[j] for j in state], summary.densified.get(uses.shape))
-            for i, state in _tables(arguments, floats).items()
-            for uses in [summary.uses[i]]
-        ]
-    )
+    id_maps = _id_maps(structure)
+    batch_size = max((uses.most_ids for uses in summary.uses), default=0)
+    tables = [
+        Table(arguments[i], [arguments[j] for j in state], densified, batch_size)
+        for i, state in _tables(arguments, floats, set().union(*id_maps)).items()
+        for densified in [summary.densified.get(arguments[i].uses.shape)]
+    ]
+    maps = [
+        Map(arrays[0].name.removesuffix(".keys"), arrays)
+        for positions in id_maps
+        if (arrays := [arguments[i] for i in positions if arguments[i].changes])
+    ]
+    return StepReport([*tables, *maps], hints(executable, tables))
 
 
-def _tables(arguments: Sequence[Argument], floats: Sequence[int]) -> dict[int, list[int]]:
+def _id_maps(structure: TreeDef) -> list[list[int]]:
+    """Returns, for each `IdMap` among the arguments, the positions of its arrays."""
+    if (node := structure.node_data()) and node[0] is IdMap:
+        return [list(range(structure.num_leaves))]
+    found, start = [], 0
+    for child in structure.children():
+        found += [[start + i for i in positions] for positions in _id_maps(child)]
+        start += child.num_leaves
+    return found
+
+
+def _tables(
+    arguments: Sequence[Argument], floats: Sequence[int], in_maps: set[int]
+) -> dict[int, list[int]]:
     """Maps each table's position among the arguments to the positions of its state arrays."""
     tables: dict[int, list[int]] = {i: [] for i in floats if arguments[i].uses.lookups}
     for j, other in enumerate(arguments):
-        if j in tables or not other.changes:
+        if j in tables or j in in_maps or not other.changes:
             continue
         owners = [i for i in tables if _may_own(arguments[i], other, j)]
         if owners:
@@ -130,20 +157,3 @@ def _shared_ending(name: str, other: str) -> int:
     owner.
     """
     return max(n for n in range(len(name) + 1) if other.endswith(name[len(name) - n :]))
-
-
-def _describe(table: Table) -> str:
-    """Returns the report's line for one table."""
-
-    def place(arrays: Sequence[Argument]) -> str:
-        return "in place" if all(x.in_place for x in arrays) else "copied"
-
-    weights = table.weights
-    parts = [
-        f"{weights.dtype}{list(weights.uses.shape)}",
-        "not trained" if table.gradient == "none" else f"{table.gradient} gradient",
-        place([weights]),
-        f"state {place(table.state)}" if table.state else "no state",
-        f"{'native' if weights.buffer.on_kernels else 'xla'} back end",
-    ]
-    return f"{weights.name}: {', '.join(parts)}"

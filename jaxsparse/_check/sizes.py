@@ -6,6 +6,8 @@ Shape = tuple[int, ...]
 
 # An axis shorter than this may well be a batch, or the axis along which tables are stacked.
 MANY_ROWS = 1024
+# A pass over fewer entries than this takes microseconds.
+FEW_ENTRIES = 2**14
 
 
 def length(table: Shape) -> int:

@@ -5,7 +5,9 @@ from it, and records every lookup, write and whole pass together with its source
 """
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,31 +34,51 @@ class Uses:
         shape: The argument's shape.
         lookups: The model's lookups. An optimizer's reads of rows are not among them.
         entries_read: How many entries those lookups read, over all iterations of enclosing scans.
+        most_ids: The most ids that one of those lookups takes at a time.
+        steps: How many times enclosing scans repeat the most repeated write or pass.
+        prepared: The first operation that computes on, or edits, an array in which rows are then
+            looked up.
         reordered: A lookup of every row, in whose result rows are looked up again.
         passes: Operations with a table-sized result, such as entrywise work and long slices.
         whole_reads: Other operations on all of the argument, such as matrix products and reductions.
         rows_written: Whether the back end writes rows of the argument.
         written: The shape of the largest block of rows that is written.
+        written_times: How many times enclosing scans repeat that write.
+        misordered_cond: A `cond` that writes rows anywhere but in the second of two branches, which is
+            the only branch that XLA runs in place.
         all_rows_written: Whether one write covers every row, as `catch_up` does for a dense layer.
         idle_write: Whether rows are written at ids that no argument affects.
         rewritten: Whether the argument is returned with every entry computed anew.
         dense_gradient: Whether that result includes the dense gradient of a lookup.
+        averaged: Whether a result mixes a sparsely stepped table with another argument of its shape, as
+            a moving average does, and this argument is one of the two.
         returned_with: The positions of the arguments that are mixed into that result.
     """
 
     shape: Shape
     lookups: list[Use] = dataclasses.field(default_factory=list)
     entries_read: int = 0
+    most_ids: int = 0
+    steps: int = 1
+    prepared: Use | None = None
     reordered: Use | None = None
     passes: list[Use] = dataclasses.field(default_factory=list)
     whole_reads: list[Use] = dataclasses.field(default_factory=list)
     rows_written: bool = False
     written: Shape = ()
+    written_times: int = 1
+    misordered_cond: Use | None = None
     all_rows_written: bool = False
     idle_write: bool = False
     rewritten: bool = False
     dense_gradient: bool = False
+    averaged: bool = False
     returned_with: set[int] = dataclasses.field(default_factory=set)
+
+    @property
+    def edit(self) -> Use | None:
+        """Returns the model's write to the array, such as `.at[0].set(0)`, that precedes a lookup."""
+        return self.prepared if self.prepared and _is_write(self.prepared.primitive) else None
 
 
 class Summary(NamedTuple):
@@ -80,6 +102,8 @@ class _Value:
         varies: Whether any argument affects the array.
         computed: Whether making the array takes a pass over its sources.
         scattered: Whether the array is an entrywise function of a scatter into zeros.
+        made_by: The first operation that computed on the sources, or edited them.
+        stepped: The sources of which the back end has written rows on the way to the array.
         reordered_by: The lookup of every row that made the array, if one did.
     """
 
@@ -87,6 +111,8 @@ class _Value:
     varies: bool = False
     computed: bool = False
     scattered: bool = False
+    made_by: Use | None = None
+    stepped: frozenset[int] = frozenset()
     reordered_by: Use | None = None
 
     def __or__(self, other: "_Value") -> "_Value":
@@ -95,6 +121,8 @@ class _Value:
             self.varies or other.varies,
             self.computed or other.computed,
             self.scattered or other.scattered,
+            self.made_by or other.made_by,
+            self.stepped | other.stepped,
             self.reordered_by or other.reordered_by,
         )
 
@@ -108,11 +136,14 @@ def summarize(program: _jaxprs.Program) -> Summary:
     ]
     results = _Walk(summary, Callers(), 1).run(jaxpr, inputs)
     for atom, value in zip(jaxpr.outvars, results, strict=True):
-        for i in value.sources if value.computed else ():
-            if summary.uses[i].shape == _jaxprs.shape_of(atom):
-                summary.uses[i].rewritten = True
-                summary.uses[i].dense_gradient |= value.scattered
-                summary.uses[i].returned_with |= value.sources
+        sources = (summary.uses[i] for i in value.sources if value.computed)
+        mixed = [uses for uses in sources if uses.shape == _jaxprs.shape_of(atom)]
+        averaged = not value.scattered and {uses.rows_written for uses in mixed} == {True, False}
+        for uses in mixed:
+            uses.rewritten = True
+            uses.dense_gradient |= value.scattered
+            uses.averaged |= averaged
+            uses.returned_with |= value.sources
     return summary
 
 
@@ -161,7 +192,7 @@ class _Walk:
         if (results := self._nested(eqn, inputs)) is not None:
             return results
         other = _Value(varies=any(x.varies for x in inputs))
-        if name.startswith("scatter") or name == "dynamic_update_slice":
+        if _is_write(name):
             return [self._write(eqn, inputs) | other]
         if not any(x.sources or x.scattered for x in inputs):
             return [other] * len(eqn.outvars)
@@ -177,8 +208,9 @@ class _Walk:
             kept = name in _PASSES and (name not in _jaxprs.ENTRYWISE or _keeps_size(eqn, i))
             for uses in self._uses(value):
                 (uses.passes if kept else uses.whole_reads).append(use)
+                uses.steps = max(uses.steps, self.repeats)
             if kept and (value.sources or value.scattered):
-                result |= dataclasses.replace(value, computed=True)
+                result |= value | _Value(computed=True, made_by=use)
         return [result] * len(eqn.outvars)
 
     def _uses(self, value: _Value) -> list[Uses]:
@@ -194,6 +226,10 @@ class _Walk:
         if name == "cond":
             portable = _jaxprs.portable_branch(eqn)
             branches = [inner.run(x, inputs[1:]) for x in ([portable] if portable else bodies)]
+            if len(branches) > 1 and not inner.callers.in_optimizer:
+                copying = branches[:1] if len(branches) == 2 else branches
+                for i in _union(list(map(_union, copying))).stepped - _union(inputs).stepped:
+                    self.summary.uses[i].misordered_cond = Use(name, inner.callers)
             chosen = _Value(varies=inputs[0].varies)
             return [_union([chosen, *xs]) for xs in zip(*branches, strict=True)]
         if name == "while":
@@ -208,9 +244,10 @@ class _Walk:
         if long := frozenset(
             i for i in table.sources if spans_rows(window, self.summary.uses[i].shape)
         ):
-            piece = dataclasses.replace(table, sources=long, computed=True)
+            piece = dataclasses.replace(table, sources=long) | _Value(computed=True, made_by=use)
             for uses in self._uses(piece):
                 uses.passes.append(use)
+                uses.steps = max(uses.steps, self.repeats)
             return piece
         static = all(isinstance(x, Literal) for x in eqn.invars[1:])
         # Only the model's dynamic reads are lookups. The package also reads rows of state arrays.
@@ -219,6 +256,8 @@ class _Walk:
         for uses in self._uses(table):
             uses.lookups.append(use)
             uses.entries_read += self.repeats * math.prod(shape)
+            uses.most_ids = max(uses.most_ids, math.prod(shape) // max(math.prod(window), 1))
+            uses.prepared = uses.prepared or table.made_by
             if table.reordered_by:
                 uses.reordered = table.reordered_by
         old = _jaxprs.shape_of(eqn.invars[0])
@@ -231,20 +270,26 @@ class _Walk:
         use = Use(eqn.primitive.name, self.callers.of(eqn))
         result = inputs[0] | _Value(scattered=not inputs[0].sources)
         if not use.callers.in_backend or use.callers.differentiated:
-            return result
+            return result | _Value(made_by=use if inputs[0].sources else None)
         block = _jaxprs.shape_of(eqn.invars[1 if use.primitive == "dynamic_update_slice" else 2])
         for uses in self._uses(inputs[0]):
             uses.rows_written = True
-            uses.written = max(uses.written, block, key=math.prod)
+            uses.steps = max(uses.steps, self.repeats)
+            if math.prod(block) > math.prod(uses.written):
+                uses.written, uses.written_times = block, self.repeats
             uses.all_rows_written |= block == _jaxprs.shape_of(eqn.invars[0])
             uses.idle_write |= not inputs[1].varies
         if not inputs[0].sources and not use.callers.in_optimizer:
             self.summary.densified.setdefault(_jaxprs.shape_of(eqn.outvars[0]), use)
-        return result
+        return result | _Value(stepped=inputs[0].sources)
+
+
+def _is_write(primitive: str) -> bool:
+    return primitive.startswith("scatter") or primitive == "dynamic_update_slice"
 
 
 def _union(values: Sequence[_Value]) -> _Value:
-    return values[0] | _union(values[1:]) if values else _Value()
+    return functools.reduce(operator.or_, values, _Value())
 
 
 def _keeps_size(eqn: JaxprEqn, operand: int) -> bool:

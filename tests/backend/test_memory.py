@@ -64,24 +64,26 @@ compiled = step.lower(x).compile()
 assert compiled.memory_analysis().temp_size_in_bytes >= 100 * 2**20
 counts = [count_faults() for _ in range(30 if first else 5)]  # A kept heap grows at first.
 faults = sorted(counts[-5:])[2]
-print(json.dumps([first, faults, keep()]))
+print(json.dumps([first, faults, jaxsparse.check_step(step, x).hints, keep()]))
 """
 on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc")
 
 
 @on_glibc
 def test_keep_memory_stops_the_page_faults_and_may_be_called_again():
-    first, faults, again = json.loads(run_python("-c", FAULTS, "early", JAX_PLATFORMS="cpu"))
+    first, faults, hints, again = json.loads(run_python("-c", FAULTS, "early", JAX_PLATFORMS="cpu"))
     assert first == again == [True, []]
     assert faults < 500
+    assert hints == []
 
 
 @on_glibc
 def test_temporaries_are_otherwise_faulted_in_and_a_late_call_warns():
-    _, faults, late = json.loads(run_python("-c", FAULTS, "late", JAX_PLATFORMS="cpu"))
+    _, faults, (hint,), late = json.loads(run_python("-c", FAULTS, "late", JAX_PLATFORMS="cpu"))
     assert (
         faults > 1500
     )  # 100 MB is 1,600 of the largest pages that Linux uses, and 25,600 of 4 KB.
+    assert "jaxsparse.keep_memory()" in hint
     kept, (warning,) = late
     assert not kept
     assert "called too late" in warning

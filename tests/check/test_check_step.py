@@ -62,7 +62,7 @@ def only_problem(report):
 
 
 def line_of(function):
-    return f"{__file__}:{inspect.getsourcelines(function)[1] + 1}"
+    return f"{inspect.getfile(function)}:{inspect.getsourcelines(function)[1] + 1}"
 
 
 def test_every_optimizer_is_healthy(backend):
@@ -81,6 +81,7 @@ def test_every_optimizer_is_healthy(backend):
     step = training(lambda p, i: jnp.sin(sum(t[i] for t in p.values())).sum(), tx)
     report = check(*step, dict.fromkeys(rules, PARAMS["t"]))
     assert report.problems == []
+    assert len(report.hints) == (backend == "xla" and jax.default_backend() == "cpu")
     assert str(report).count("sparse gradient, in place, state in place") == len(rules) - 1
     assert (
         "params['adamw']: float32[100000, 16], sparse gradient, in place, state in place, "
@@ -273,6 +274,7 @@ def test_a_table_sized_temporary_is_named(name):
 def test_a_pass_that_needs_no_memory_is_named():
     problem = only_problem(check(*training(apply=log_the_norm)))
     assert f"table-sized work: it is passed over whole at {__file__}" in problem
+    assert "outside the step" in problem
 
 
 def test_static_unused_and_keyword_arguments_and_gradients_from_outside():
