@@ -71,7 +71,8 @@ def test_missing_kernels_warn_once_and_raise_if_forced(content, tmp_path):
     assert result == "xla [0. 3.]"
     assert warned.count("slower XLA form") == 1
     assert ("libjaxsparse.so" if content else "not built") in warned
-    assert "reinstall" in raised
+    assert "reinstall" in raised.lower()
+    assert ("Install GCC or Clang" in warned) == (not content)
 
 
 def test_a_clone_that_hides_the_installed_package_uses_its_kernels(native, tmp_path):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import pathlib
+import shlex
 import sys
 import warnings
 from typing import Literal
@@ -15,7 +16,9 @@ from .abi import HANDLERS, VERSION, mismatches
 from .threads import cpu_quota
 
 _CHOICE = "JAXSPARSE_CPU_BACKEND"
-_REBUILD = "Install GCC or Clang, then reinstall jaxsparse with pip's --no-cache-dir"
+_REINSTALL = "jaxsparse with pip's --force-reinstall --no-deps --no-cache-dir"
+# pyproject.toml gives the build jaxlib's headers on Pythons up to this one.
+_NEWEST_PINNED_PYTHON = (3, 15)
 
 
 def cpu_backend() -> Literal["native", "xla"]:
@@ -42,7 +45,7 @@ def cpu_choice() -> str:
         _check_rules(len(RULES_WITH_KERNELS))
         return "native"
     if choice == "native":
-        raise RuntimeError(f"{_CHOICE} is 'native', but {problem}. {_REBUILD}, or unset it.")
+        raise RuntimeError(f"{_CHOICE} is 'native', but {problem}, or unset it.")
     _warn_once(problem)
     return "xla"
 
@@ -58,7 +61,7 @@ def library() -> ctypes.CDLL:
     candidates = (folder / "libjaxsparse.so" for folder in folders)
     path = next((path for path in candidates if path.exists()), None)
     if path is None:
-        raise OSError("they were not built when jaxsparse was installed")
+        raise FileNotFoundError("they were not built when jaxsparse was installed")
     loaded = ctypes.CDLL(str(path))
     if loaded.jaxsparse_protocol() != VERSION:
         raise OSError(f"{path} was built from another version of jaxsparse")
@@ -100,23 +103,45 @@ def _check_rules(count: int) -> None:
 
 @functools.cache
 def _register() -> str | None:
-    """Registers the FFI handlers with XLA. Returns None, or the reason why that failed."""
+    """Registers the FFI handlers with XLA. Returns None, or why that failed and how to fix it."""
     try:
         # If XLA refuses a handler while the CPU back end is starting, all of JAX fails to start.
         jax.local_devices(backend="cpu")
+    except RuntimeError as error:
+        return _unavailable(f"JAX has no CPU back end ({error})", "Add cpu to JAX_PLATFORMS")
+    try:
         for name in HANDLERS:
             capsule = jax.ffi.pycapsule(getattr(library(), name))
             jax.ffi.register_ffi_target(name, capsule, platform="cpu")
-    except (OSError, AttributeError, RuntimeError) as error:
-        return f"the CPU kernels are unavailable: {error}"
+    except FileNotFoundError as error:
+        if sys.version_info[:2] <= _NEWEST_PINNED_PYTHON:
+            return _unavailable(str(error), f"Install GCC or Clang, then reinstall {_REINSTALL}")
+        python = ".".join(map(str, sys.version_info[:2]))
+        cause = f"{error}, since its build pins no jaxlib headers for Python {python}"
+        return _unavailable(cause, _build_for_this_jaxlib())
+    except (OSError, AttributeError) as error:
+        return _unavailable(str(error), f"Reinstall {_REINSTALL}")
+    except RuntimeError as error:
+        cause = f"JAX {jax.__version__} refuses the FFI version that they were built for ({error})"
+        return _unavailable(cause, _build_for_this_jaxlib())
     return None
+
+
+def _unavailable(cause: str, fix: str) -> str:
+    return f"the CPU kernels are unavailable: {cause}. {fix}"
+
+
+def _build_for_this_jaxlib() -> str:
+    """Returns the advice to build against the installed jaxlib's own headers, which it never refuses."""
+    setting = shlex.quote(f"cmake.define.XLA_INCLUDE_DIR={jax.ffi.include_dir()}")
+    return f"To build them against this jaxlib's headers, reinstall {_REINSTALL} -C {setting}"
 
 
 @functools.cache
 def _warn_once(problem: str) -> None:
     if jax.default_backend() == "cpu":
         warnings.warn(
-            f"jaxsparse is using its slower XLA form, because {problem}. {_REBUILD}, "
+            f"jaxsparse is using its slower XLA form, because {problem}, "
             f"or set {_CHOICE}=xla to accept that.",
             stacklevel=3,
         )
