@@ -43,10 +43,12 @@ class Callers:
     Attributes:
         frames: The file and line of each frame, innermost first.
         differentiated: Whether the equation is part of a function that is being differentiated.
+        backward: Whether the equation is part of that function's backward pass.
     """
 
     frames: tuple[tuple[str, int], ...] = ()
     differentiated: bool = False
+    backward: bool = False
 
     def of(self, eqn: JaxprEqn) -> "Callers":
         """Returns the callers of `eqn`, which lies inside the equation that `self` describes."""
@@ -57,8 +59,9 @@ class Callers:
         if self.frames:
             frames = itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames)
         inner = tuple((frame.file_name, frame.line_num) for frame in frames)
-        differentiated = self.differentiated or "jvp(" in str(eqn.source_info.name_stack)
-        return Callers(inner + self.frames, differentiated)
+        names = str(eqn.source_info.name_stack)
+        differentiated = self.differentiated or "jvp(" in names
+        return Callers(inner + self.frames, differentiated, self.backward or "transpose(" in names)
 
     @property
     def in_backend(self) -> bool:

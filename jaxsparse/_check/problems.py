@@ -128,8 +128,9 @@ class Table:
                 f"{start}: its lookup{_at(use)} is differentiated by jax.grad. "
                 "Use jaxsparse.grad or jaxsparse.value_and_grad in its place."
             )
-        # A penalty's sum is dead code if the loss is not returned, which leaves its entrywise part.
-        if use := _first(uses.whole_reads) or (None if uses.prepared else _first(uses.passes)):
+        # A penalty's sum is dead code if the loss is not returned, which leaves its other parts.
+        remains = [] if uses.prepared else [*uses.whole_reads, *uses.passes]
+        if use := uses.mixed or _first(remains):
             return (
                 f"{start}: the table is used whole{_at(use)}. Use only rows that are looked up, also "
                 "in penalties, and give a tied output layer separate weights or sampled rows."
@@ -142,6 +143,8 @@ class Table:
                 "a scan's carry of zeros. Keep them sparse: add them to each other, or move the loop "
                 "inside the loss."
             )
+        if (use := uses.prepared) and use.callers.differentiated:
+            return f"{start}: work on all rows{_at(use)} comes before the lookup. {_LOOK_UP_FIRST}"
         return (
             f"{start}{_at(next(iter(uses.passes), None))}. Compute the gradient with jaxsparse.grad, "
             "where sparse=True names any dense use. Step with one of jaxsparse's optimizers, or wrap "

@@ -120,7 +120,7 @@ def _tables(
     arguments: Sequence[Argument], floats: Sequence[int], in_maps: set[int]
 ) -> dict[int, list[int]]:
     """Maps each table's position among the arguments to the positions of its state arrays."""
-    tables: dict[int, list[int]] = {i: [] for i in floats if arguments[i].uses.lookups}
+    tables: dict[int, list[int]] = {i: [] for i in floats if arguments[i].uses.is_table}
     for j, other in enumerate(arguments):
         if j in tables or j in in_maps or not other.changes:
             continue

@@ -33,14 +33,15 @@ class Uses:
     Attributes:
         shape: The argument's shape.
         lookups: The model's lookups. An optimizer's reads of rows are not among them.
+        only_projected: Whether all those lookups are in projections of the argument (see `_Value`).
         entries_read: How many entries those lookups read, over all iterations of enclosing scans.
         most_ids: The most ids that one of those lookups takes at a time.
         steps: How many times enclosing scans repeat the most repeated write or pass.
         prepared: The first operation that computes on, or edits, an array in which rows are then
             looked up.
         reordered: A lookup of every row, in whose result rows are looked up again.
-        passes: Operations with a table-sized result, such as entrywise work and long slices.
-        whole_reads: Other operations on all of the argument, such as matrix products and reductions.
+        passes: Operations with a table-sized result, such as entrywise work, projections and long slices.
+        whole_reads: Other operations on all of the argument, such as sums over its rows.
         rows_written: Whether the back end writes rows of the argument.
         written: The shape of the largest block of rows that is written.
         written_times: How many times enclosing scans repeat that write.
@@ -57,6 +58,7 @@ class Uses:
 
     shape: Shape
     lookups: list[Use] = dataclasses.field(default_factory=list)
+    only_projected: bool = True
     entries_read: int = 0
     most_ids: int = 0
     steps: int = 1
@@ -74,6 +76,21 @@ class Uses:
     dense_gradient: bool = False
     averaged: bool = False
     returned_with: set[int] = dataclasses.field(default_factory=set)
+
+    @property
+    def is_table(self) -> bool:
+        """Returns whether the model looks rows up in the argument.
+
+        An output layer's logits are also a projection in which a label is looked up. What tells them
+        from a table is that the softmax reads all of them.
+        """
+        return bool(self.lookups) and not (self.only_projected and self.mixed)
+
+    @property
+    def mixed(self) -> Use | None:
+        """Returns the first operation of the loss's forward pass that mixes the argument's rows."""
+        in_loss = (x for x in self.whole_reads if x.callers.differentiated)
+        return next((x for x in in_loss if not x.callers.backward), None)
 
     @property
     def edit(self) -> Use | None:
@@ -105,6 +122,8 @@ class _Value:
         made_by: The first operation that computed on the sources, or edited them.
         stepped: The sources of which the back end has written rows on the way to the array.
         reordered_by: The lookup of every row that made the array, if one did.
+        projected: The arguments of which the array is a projection: it has a row for each of theirs,
+            made by a matrix product or a reduction along that row, as `table @ w` has.
     """
 
     sources: frozenset[int] = frozenset()
@@ -114,6 +133,7 @@ class _Value:
     made_by: Use | None = None
     stepped: frozenset[int] = frozenset()
     reordered_by: Use | None = None
+    projected: frozenset[int] = frozenset()
 
     def __or__(self, other: "_Value") -> "_Value":
         return _Value(
@@ -124,6 +144,7 @@ class _Value:
             self.made_by or other.made_by,
             self.stepped | other.stepped,
             self.reordered_by or other.reordered_by,
+            self.projected | other.projected,
         )
 
 
@@ -194,7 +215,7 @@ class _Walk:
         other = _Value(varies=any(x.varies for x in inputs))
         if _is_write(name):
             return [self._write(eqn, inputs) | other]
-        if not any(x.sources or x.scattered for x in inputs):
+        if not any(x.sources or x.scattered or x.projected for x in inputs):
             return [other] * len(eqn.outvars)
         if name == "optimization_barrier":
             return inputs
@@ -203,15 +224,28 @@ class _Walk:
             return [inputs[0]]
         if name in _PIECES:
             return [self._piece(eqn, use, inputs[0], x) | other for x in eqn.outvars]
-        result = other
-        for i, value in enumerate(inputs):
-            kept = name in _PASSES and (name not in _jaxprs.ENTRYWISE or _keeps_size(eqn, i))
-            for uses in self._uses(value):
-                (uses.passes if kept else uses.whole_reads).append(use)
-                uses.steps = max(uses.steps, self.repeats)
-            if kept and (value.sources or value.scattered):
-                result |= value | _Value(computed=True, made_by=use)
-        return [result] * len(eqn.outvars)
+        results = [self._whole(eqn, use, i, value) for i, value in enumerate(inputs)]
+        return [_union([other, *results])] * len(eqn.outvars)
+
+    def _whole(self, eqn: JaxprEqn, use: Use, operand: int, value: _Value) -> _Value:
+        """Records an operation on all of one operand, and returns what the result takes from it."""
+        if not (value.sources or value.scattered or value.projected):
+            return _Value()
+        name = use.primitive
+        kept = name in _PASSES and (name not in _jaxprs.ENTRYWISE or _keeps_size(eqn, operand))
+        by_row = bool(eqn.outvars) and _works_by_row(eqn, operand)
+        for uses in self._uses(value):
+            (uses.passes if kept or by_row else uses.whole_reads).append(use)
+            uses.steps = max(uses.steps, self.repeats)
+        if kept:
+            # `grad` marks an argument with a copy, which is not the model's work.
+            return value | _Value(computed=True, made_by=None if name == "copy" else use)
+        if by_row and (projected := value.sources | value.projected):
+            return _Value(made_by=value.made_by or use, projected=projected)
+        for i in value.projected:
+            # The line that names the table says more than the line that reads its projection.
+            self.summary.uses[i].whole_reads.append(value.made_by or use)
+        return _Value()
 
     def _uses(self, value: _Value) -> list[Uses]:
         return [self.summary.uses[i] for i in value.sources]
@@ -253,14 +287,19 @@ class _Walk:
         # Only the model's dynamic reads are lookups. The package also reads rows of state arrays.
         if static or use.callers.in_optimizer or use.callers.in_sparse_rows:
             return _Value()
-        for uses in self._uses(table):
+        old = _jaxprs.shape_of(eqn.invars[0])
+        takes_rows = tuple(window) == (1, *old[1:])
+        projected = (i for i in table.projected if self.summary.uses[i].shape[:1] == old[:1])
+        for i in table.sources.union(projected if takes_rows else ()):
+            uses = self.summary.uses[i]
             uses.lookups.append(use)
-            uses.entries_read += self.repeats * math.prod(shape)
+            uses.only_projected &= i not in table.sources
+            scale = 1 if i in table.sources else math.prod(uses.shape) / max(math.prod(old), 1)
+            uses.entries_read += round(self.repeats * math.prod(shape) * scale)
             uses.most_ids = max(uses.most_ids, math.prod(shape) // max(math.prod(window), 1))
             uses.prepared = uses.prepared or table.made_by
             if table.reordered_by:
                 uses.reordered = table.reordered_by
-        old = _jaxprs.shape_of(eqn.invars[0])
         if shape == old and length(old) >= MANY_ROWS:
             return _Value(table.sources, reordered_by=use)
         return _Value()
@@ -286,6 +325,19 @@ class _Walk:
 
 def _is_write(primitive: str) -> bool:
     return primitive.startswith("scatter") or primitive == "dynamic_update_slice"
+
+
+def _works_by_row(eqn: JaxprEqn, operand: int) -> bool:
+    """Returns whether each of an operand's many rows affects only that row of the first result."""
+    old, new = map(_jaxprs.shape_of, (eqn.invars[operand], eqn.outvars[0]))
+    if not old or old[:1] != new[:1] or old[0] < MANY_ROWS:
+        return False
+    if eqn.primitive.name == "dot_general":
+        (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
+        return operand == 0 and 0 not in contracted and not batch
+    if eqn.primitive.name.startswith("reduce_"):
+        return 0 not in eqn.params.get("axes", (0,))
+    return eqn.primitive.name in _jaxprs.ENTRYWISE | {"broadcast_in_dim"}
 
 
 def _union(values: Sequence[_Value]) -> _Value:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jaxsparse._backend import keep_memory
+from jaxsparse import keep_memory
 from tests.helpers import run_python
 
 SCRIPT = """
@@ -44,7 +44,7 @@ def test_a_failed_allocation_raises_and_large_scratch_is_given_back(native):
 FAULTS = """
 import ctypes, json, resource, sys, warnings
 import jax, jax.numpy as jnp, jaxsparse
-from jaxsparse._backend import keep_memory
+from jaxsparse import keep_memory
 
 ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE, since a huge page is a single fault.
 
@@ -80,9 +80,8 @@ def test_keep_memory_stops_the_page_faults_and_may_be_called_again():
 @on_glibc
 def test_temporaries_are_otherwise_faulted_in_and_a_late_call_warns():
     _, faults, (hint,), late = json.loads(run_python("-c", FAULTS, "late", JAX_PLATFORMS="cpu"))
-    assert (
-        faults > 1500
-    )  # 100 MB is 1,600 of the largest pages that Linux uses, and 25,600 of 4 KB.
+    # 100 MB is 1,600 of the largest pages that Linux uses, and 25,600 of 4 KB.
+    assert faults > 1500
     assert "jaxsparse.keep_memory()" in hint
     kept, (warning,) = late
     assert not kept

@@ -124,6 +124,57 @@ def test_an_edit_before_the_lookup_is_named():
     assert "Edit the rows that are looked up" in problem
 
 
+def adapted(p, i):
+    return jnp.sin((p["base"] + p["t"] @ p["w"])[i]).sum()
+
+
+def summed(p, i):
+    return jnp.sin(p["t"].sum(1)[i]).sum()
+
+
+def zeroed(p, i):
+    return jnp.sin(p["t"].at[0].set(0)[i]).sum()
+
+
+def normalized(p, i):
+    return jnp.sin((p["t"] / jnp.linalg.norm(p["t"], axis=1, keepdims=True))[i]).sum()
+
+
+def centered(p, i):
+    return jnp.sin((p["t"] - p["t"].mean(0))[i]).sum()
+
+
+def with_a_frozen_base(loss, **options):
+    def step(params, base, ids):
+        grads = jaxsparse.grad(lambda p: loss({**p, "base": base}, ids), **options)(params)
+        return jaxsparse.apply_gradients(TX, grads, STATE, params)[0]
+
+    return jaxsparse.check_step(jax.jit(step, donate_argnums=0), PARAMS, array(ROWS, 4), IDS)
+
+
+@pytest.mark.parametrize("loss", [adapted, summed, zeroed, normalized])
+def test_work_on_each_row_before_the_lookup_is_named(loss):
+    problem = only_problem(with_a_frozen_base(loss))
+    assert problem.startswith("The gradient of params['t'] is dense")
+    assert line_of(loss) in problem and "used whole" not in problem
+
+
+def test_work_that_mixes_rows_before_the_lookup_is_a_dense_use():
+    assert f"used whole at {line_of(centered)}" in only_problem(with_a_frozen_base(centered))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_an_output_layer_whose_logits_are_indexed_is_no_table(batched):
+    def loss(p, label):
+        return -jax.nn.log_softmax(p["t"] @ p["w"][:, label % 4])[label]
+
+    def total(p, i):
+        return jax.vmap(loss, (None, 0))(p, i).sum() if batched else loss(p, i[0])
+
+    report = check(*training(total, TX))
+    assert report.problems == [] and "params['t']" not in str(report)
+
+
 def moving_average(new, old):
     return optax.incremental_update(new, old, 0.01)
 
