@@ -23,6 +23,7 @@ from ._optim.adagrad import ADAGRAD_EPS_OUTSIDE
 from ._optim.adam import ADAM, AMSGRAD, PER_ROW_ADAM, bias_corrections
 from ._optim.core.averages import EmaWeights
 from ._optim.core.pending import states_with_pending_steps
+from ._optim.core.row_state import row_state
 from ._optim.exact_adamw import EXACT_ADAMW, skipped_steps
 from ._optim.ftrl import FTRL
 from ._optim.partial_rowwise_adam import PARTIAL_ROWWISE_ADAM
@@ -67,6 +68,7 @@ __all__ = [
     "prefer_huge_pages",
     "regroup",
     "round_to",
+    "row_state",
     "share_huge_pages",
     "skipped_steps",
     "sparse_rows_of",

@@ -5,6 +5,7 @@ at each use, because loading a checkpoint replaces a member's dicts, and a store
 leave a scheduler changing dicts that no optimizer reads.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -15,10 +16,12 @@ from torch.optim import Optimizer as TorchOptimizer
 
 from . import _compat
 from ._exact_adamw import ExactAdamW
-from ._optimizer.base import Group, Optimizer, State
+from ._optimizer.base import TRACKED, Group, Optimizer, State, checked_rows
 from ._optimizer.fusion import Fusion, fusable_parameters, require_tables
 from ._optimizer.interrupts import step_after
 from ._optimizer.members import JoinedState, Members, describe, owners_of, shared_parameter_error
+from ._tracking import TrackingOptimizer, trackers
+from ._tracking.rows import rows_stepped_by_torch
 
 StateDict = dict[str, Any]
 
@@ -26,7 +29,7 @@ StateDict = dict[str, Any]
 _EXTRAS = "extras"
 
 
-class CombinedOptimizer(TorchOptimizer):
+class CombinedOptimizer(TrackingOptimizer):
     """Presents several optimizers as one, for trainers and schedulers that take only one.
 
     The usual members are a row-wise optimizer for a model's tables, and Adam for the rest.
@@ -34,6 +37,10 @@ class CombinedOptimizer(TorchOptimizer):
     all members. `state` reads and writes the members' state. `defaults` has the options that every
     member has, with the first member's values. A scheduler that cycles momentum, as `OneCycleLR`
     does, therefore needs `cycle_momentum=False` unless all members have `betas`, or all `momentum`.
+
+    `track_average` and `track_changes` cover all members. torch's members must then be stepped
+    through this optimizer. Of those, `SparseAdam`, `Adagrad` and `SGD` without momentum are tracked
+    by row, and any other is taken to change whole parameters.
 
     Args:
         optimizers: Optimizers of this package or of torch, no two of which share a parameter.
@@ -69,7 +76,28 @@ class CombinedOptimizer(TorchOptimizer):
         self._check_new_groups()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"optimizers": self.optimizers, "defaults": self.defaults, "_checked_group_count": 0}
+        state = {
+            "optimizers": self.optimizers,
+            "defaults": self.defaults,
+            "_checked_group_count": 0,
+        }
+        # torch's optimizers leave their trackers out of a copy, while this package's include them.
+        tracked = {
+            position: saved
+            for position, member in enumerate(self.optimizers)
+            if not isinstance(member, Optimizer) and (saved := trackers.pickled_state(member))
+        }
+        return state | ({TRACKED: tracked} if tracked else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tracked = state.pop(TRACKED, {})
+        super().__setstate__(state)
+        for position, saved in tracked.items():
+            if trackers.trackers_of(member := self.optimizers[position]) is None:
+                trackers.prepare_load(member, saved)()
+
+    def _tracked(self) -> Members:
+        return self.optimizers
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self.optimizers)})"
@@ -154,7 +182,10 @@ class CombinedOptimizer(TorchOptimizer):
     def _step_members(self) -> None:
         self._check_new_groups()
         for member in sorted(self.optimizers, key=lambda x: not isinstance(x, Optimizer)):
-            member.step()
+            if isinstance(member, Optimizer) or (own := trackers.trackers_of(member)) is None:
+                member.step()
+            else:
+                own.step(rows_stepped_by_torch(member), member.step)
 
     def _check_new_groups(self) -> None:
         """Refuses shared parameters whenever the groups have changed in number.
@@ -217,7 +248,11 @@ class CombinedOptimizer(TorchOptimizer):
                 f"The parameter belongs to {describe(self.optimizers, position)}, which has no "
                 "reset_rows. Give the table to an optimizer of jaxsparse_torch."
             )
-        member.reset_rows(param, ids)
+        reset = functools.partial(member.reset_rows, param, ids)
+        if isinstance(member, Optimizer) or (own := trackers.trackers_of(member)) is None:
+            reset()
+        else:
+            own.reset_rows(member, param, checked_rows(param, ids), reset)
 
     def state_dict(self) -> StateDict:
         """Returns the members' state in torch's usual layout, with the parameters numbered through."""
@@ -328,24 +363,27 @@ def _split(saved: StateDict, members: Members) -> list[StateDict]:
 def _load_all_or_none(members: Members, shares: list[StateDict]) -> None:
     """Loads each member's share, and restores all members if one raises.
 
-    Loading replaces a member's `state` and `param_groups` and leaves the old objects intact, so
-    restoring needs no copy.
+    Loading replaces a member's `state`, `param_groups` and trackers, and leaves the old objects
+    intact, so restoring needs no copy.
     """
-    before = [(member.state, member.param_groups) for member in members]
+    before = [(x.state, x.param_groups, trackers.trackers_of(x)) for x in members]
     # ExactAdamW goes last, since it applies its pending steps to the weights as it accepts a state.
     order = sorted(range(len(members)), key=lambda i: isinstance(members[i], ExactAdamW))
     try:
         for position in order:
             member = members[position]
             needed = [group.keys() & member.defaults.keys() for group in member.param_groups]
+            if not isinstance(member, Optimizer) and trackers.AVERAGE in shares[position]:
+                trackers.install(member)  # Its hooks then read the average.
             member.load_state_dict(shares[position])
             # torch's optimizers accept the state of any other kind, and fail at the next step.
             for names, group in zip(needed, member.param_groups, strict=True):
                 if not isinstance(member, Optimizer) and (missing := sorted(names - group.keys())):
                     raise _refusal(f"a group for {describe(members, position)} lacks {missing}")
     except BaseException as error:
-        for member, (state, groups) in zip(members, before, strict=True):
+        for member, (state, groups, tracked) in zip(members, before, strict=True):
             member.state, member.param_groups = state, groups
+            setattr(member, trackers.ATTRIBUTE, tracked)
         error.add_note(f"CombinedOptimizer was loading {describe(members, position)}.")
         raise
 

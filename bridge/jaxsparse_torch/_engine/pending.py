@@ -10,6 +10,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -94,15 +95,23 @@ class FactoredGrad:
     @property
     def indices(self) -> Tensor:
         """Returns the touched rows, with repeats, in the form of `CooGrad.indices`."""
+        ids = self.listed_ids()
+        return torch.from_numpy(ids[ids >= 0]).long()[None]
+
+    def listed_ids(self) -> np.ndarray:
+        """Returns the ids of all the parts, with repeats and with -1 for padding. Do not write them."""
         pieces = []
         for (bags, rows, _), readers in self.parts:
-            for first in (i * len(rows) for i in readers.inputs):
+            ids, batch = bags.ids.numpy(), rows.shape[0]
+            for first in (i * batch for i in readers.inputs):
                 if bags.offsets is None:
-                    pieces.append(bags.ids.view(bags.bag_count, -1)[first : first + len(rows)])
+                    size = len(ids) // max(1, bags.bag_count)
+                    start, stop = first * size, (first + batch) * size
                 else:
-                    pieces.append(bags.ids[bags.offsets[first] : bags.offsets[first + len(rows)]])
-        ids = torch.cat([piece.flatten() for piece in pieces])
-        return ids[ids >= 0].long()[None]
+                    offsets = bags.offsets.numpy()
+                    start, stop = offsets[first], offsets[first + batch]
+                pieces.append(ids[start:stop])
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def summed(self) -> CooGrad:
         """Returns each touched row once, in the compute dtype."""

@@ -4,6 +4,7 @@ A step has two parts. program.py computes a group's updates and new state in JAX
 adds the updates to the torch parameters in place.
 """
 
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -19,7 +20,9 @@ from .._engine.step import Job, assign, make_job, run
 from .._optimizer.accumulation import guard
 from .._optimizer.base import Group, Optimizer, State, options, seed_for
 from .._tensors import runtime as _runtime
-from .._tensors.gradients import arithmetic_dtype, weights_of
+from .._tensors.gradients import CooGrad, arithmetic_dtype, weights_of
+from .._tracking.rows import RowArray, Rows, gradient_rows, on_host
+from .._tracking.trackers import Trackers
 from .program import PREFIX, Factory, Program, firsts
 
 
@@ -166,6 +169,23 @@ class OptaxOptimizer(Optimizer):
         for key, leaf in leaves.items():
             homes[key][key] = leaf
 
+    def _row_arrays(self, tables: Collection[Tensor]) -> list[RowArray]:
+        arrays = []
+        for number, group in enumerate(self.param_groups):
+            params = group["params"]
+            holders = {key: param for param in params for key in self.state.get(param, {})}
+            places = [place for place, param in enumerate(params) if param in tables]
+            with _runtime.precision_for(params):
+                found = self._program(number).row_arrays(group, places) if places else {}
+            for key, place in found.items():
+                if key in holders and len(self.state[holders[key]][key]) == len(params[place]):
+                    arrays.append(RowArray(holders[key], key, params[place]))
+        return arrays
+
+    def _rows_to_step(self) -> Iterator[tuple[Tensor, Rows]]:
+        """Yields nothing, since only an update shows which rows move. See `_announce`."""
+        yield from ()
+
     def _step(self) -> None:
         """Checks the operands of every group, and only then steps each group."""
         calls: list[tuple[Group, Program, tuple[Any, ...], dict[str, State] | None]] = []
@@ -200,6 +220,10 @@ class OptaxOptimizer(Optimizer):
                     places.get(key, holder)[key] = leaf
             jobs = []
             for param, update, first in zip(params, updates, firsts(params), strict=True):
+                if isinstance(update, Entries):
+                    update = from_entries(update, weights_of(param).shape)
+                if self._jaxsparse_trackers is not None:
+                    _announce(self._jaxsparse_trackers, param, update, is_new=places is None)
                 if update is not None and first:
                     count = self.state[param]["step"] = self.state[param].get("step", 0) + 1
                     jobs += _apply(param, update, seed_for(group, count, numbers[id(param)]))
@@ -207,12 +231,27 @@ class OptaxOptimizer(Optimizer):
             _runtime.finish(params[0].device)
 
 
-def _apply(param: Tensor, update: jax.Array | Entries, seed: Any) -> list[Job]:
+def _announce(
+    trackers: Trackers, param: Tensor, update: jax.Array | CooGrad | None, is_new: bool
+) -> None:
+    """Tells the trackers which rows of `param` and of its state a step changes.
+
+    An update may move other rows than the gradient touches, as under `MultiSteps`, and the state may
+    change in either. `is_new` says that the step created the state, all of which has then changed.
+    """
+    if update is not None:
+        rows = on_host(update.indices)[0] if isinstance(update, CooGrad) else None
+        trackers.before_writing(param, rows)
+    if trackers.changes is not None and (is_new or param.grad is not None):
+        trackers.changes.mark(param, None if is_new else gradient_rows(param))
+
+
+def _apply(param: Tensor, update: jax.Array | CooGrad, seed: Any) -> list[Job]:
     """Adds a dense update to `param` at once, or returns the job that will add a sparse update."""
     weights = weights_of(param)
     torch.autograd.graph.increment_version(param)
-    if isinstance(update, Entries):
-        return [make_job(Step(), from_entries(update, weights.shape), weights, (), seed)]
+    if isinstance(update, CooGrad):
+        return [make_job(Step(), update, weights, (), seed)]
     dtype = arithmetic_dtype(weights.dtype)
     assign(weights, weights.to(dtype) + to_torch(update).to(dtype), seed)
     return []

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from jaxsparse import SparseRows, is_sparse, reset_rows
-from jaxsparse._interop import Entries, entries_of, sparse_rows_of, states_with_pending_steps
+from jaxsparse._interop import (
+    Entries,
+    entries_of,
+    row_state,
+    sparse_rows_of,
+    states_with_pending_steps,
+)
 
 from .._convert import array, capacity, is_aligned, jax_dtype, padded, to_entries
 from .._optimizer.base import Group
@@ -69,11 +75,30 @@ class Program:
     def shapes(self, group: Group) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the shapes and dtypes of the result of `init`, without allocating any state."""
         static, hyper = self._hyperparameters(group)
-        params = [
-            jax.ShapeDtypeStruct(tuple(tensor.shape), jax_dtype(tensor.dtype))
-            for tensor in map(weights_of, group["params"])
-        ]
-        return self._start.eval_shape(static, hyper, params)
+        return self._start.eval_shape(static, hyper, _abstract_params(group))
+
+    def row_arrays(self, group: Group, places: list[int]) -> dict[str, int]:
+        """Finds the state arrays whose first axis runs along the rows of some of a group's parameters.
+
+        Args:
+            group: The parameter group.
+            places: The positions of those parameters in the group.
+
+        Returns:
+            A dict from each such array's key to its parameter's position. A parameter whose state is
+            not laid out by row, as under Shampoo, has no entry.
+        """
+        static, hyper = self._hyperparameters(group)
+        tx, tree = self._build(static, hyper), _as_tree(static, _abstract_params(group))
+        state = jax.eval_shape(tx.init, tree)
+        keys = [PREFIX + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)]
+        order = jax.tree.leaves(_as_tree(static, list(range(len(group["params"])))))
+        try:
+            arrays = row_state(tx, tree, state, [order.index(place) for place in places])
+        except ValueError:
+            each = [self.row_arrays(group, [place]) for place in places if len(places) > 1]
+            return {key: place for found in each for key, place in found.items()}
+        return {keys[array.place]: order[array.table] for array in arrays}
 
     def _init(self, static: _Static, hyper: dict[str, Any], params: list[jax.Array]) -> Any:
         state = self._build(static, hyper).init(_as_tree(static, params))
@@ -215,6 +240,14 @@ class Program:
                     f"{param.shape}. It must return updates like its gradients."
                 )
         return [entries_of(u) if is_sparse(u) else u for u in listed], _by_path(state)
+
+
+def _abstract_params(group: Group) -> list[jax.ShapeDtypeStruct]:
+    """Returns the shape and dtype of each of a group's parameters."""
+    return [
+        jax.ShapeDtypeStruct(tuple(tensor.shape), jax_dtype(tensor.dtype))
+        for tensor in map(weights_of, group["params"])
+    ]
 
 
 def _is_short(shape: tuple[int, ...], needed: tuple[int, ...]) -> bool:

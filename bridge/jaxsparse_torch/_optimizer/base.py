@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +18,18 @@ from .._compat import (
 )
 from .._tensors.checks import check_storage
 from .._tensors.gradients import arithmetic_dtype, merge_repeats
+from .._tracking import TrackingOptimizer
+from .._tracking.rows import RowArray, Rows, gradient_rows, own_row_arrays
+from .._tracking.trackers import Trackers, pickled_state, prepare_load
 from .accumulation import guard
 from .fusion import Fusion, require_tables
 from .interrupts import step_after, uninterrupted
 
 Group = dict[str, Any]
 State = dict[str, Any]
+
+# The key of a pickle for the trackers' state, which is absent if the optimizer tracks nothing.
+TRACKED = "_tracked_state"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +39,10 @@ class _Uncast:
     tensor: Tensor
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(TrackingOptimizer):
     """Wraps a subclass's `_step` and `_reset_rows` in the protocol of `torch.optim.Optimizer`."""
+
+    _jaxsparse_trackers: Trackers | None = None
 
     def _step(self) -> None:
         """Steps every parameter that has a gradient, or raises before it has changed anything."""
@@ -43,6 +51,15 @@ class Optimizer(torch.optim.Optimizer):
     def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:
         """Resets the state of rows `ids`, which are checked, or raises and changes nothing."""
         raise NotImplementedError
+
+    def _rows_to_step(self) -> Iterator[tuple[Tensor, Rows]]:
+        """Yields `(param, rows)` for all that `_step` is about to write."""
+        for group in self.param_groups:
+            yield from ((p, gradient_rows(p)) for p in group["params"] if p.grad is not None)
+
+    def _row_arrays(self, tables: Collection[Tensor]) -> list[RowArray]:
+        """Lists the state arrays whose rows change only with the same rows of one of `tables`."""
+        return own_row_arrays(self, tables)
 
     def _check_group(self, group: Group) -> None:
         """Raises if a group's options, with the defaults filled in, cannot work."""
@@ -66,7 +83,9 @@ class Optimizer(torch.optim.Optimizer):
         Returns:
             What `closure` returns, or None.
         """
-        return step_after(closure, self._step)
+        if (trackers := self._jaxsparse_trackers) is None:
+            return step_after(closure, self._step)
+        return step_after(closure, lambda: trackers.step(self._rows_to_step(), self._step))
 
     def fuse(self, model: nn.Module) -> Fusion:
         """Makes jaxsparse's layers in `model` hand this optimizer their gradients in factored form.
@@ -107,7 +126,9 @@ class Optimizer(torch.optim.Optimizer):
         """Gives some rows of a table the optimizer state of new rows. Call it between steps.
 
         The weights do not change, and neither does state that all rows share, such as `step`. If
-        the table has grown since its state was made, the added rows get new state too.
+        the table has grown since its state was made, the added rows get new state too. Under
+        `track_average` the rows' average starts again, and under `track_changes` they count as
+        changed, so their weights may be written before or after this call.
 
         Args:
             param: One of this optimizer's parameters.
@@ -128,9 +149,10 @@ class Optimizer(torch.optim.Optimizer):
                 "parameter itself, such as layer.weight. To give a layer a longer table, use "
                 "torch.utils.swap_tensors, which keeps it the same parameter."
             )
-        rows = _checked_rows(param, ids)
+        rows, trackers = checked_rows(param, ids), self._jaxsparse_trackers or Trackers()
+        reset = functools.partial(self._reset_rows, *found, rows)
         with torch.no_grad():
-            uninterrupted(lambda: self._reset_rows(*found, rows))
+            uninterrupted(lambda: trackers.reset_rows(self, param, rows, reset))
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -194,8 +216,10 @@ class Optimizer(torch.optim.Optimizer):
             ValueError: If the state is incomplete or is another kind of optimizer's. Nothing
                 changes.
         """
+        finishers = []
 
         def hide(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            finishers.append(prepare_load(self, saved))
             self._accept(saved)
 
             def hidden(param_state: State) -> State:
@@ -207,7 +231,10 @@ class Optimizer(torch.optim.Optimizer):
             state = {k: hidden(v) if isinstance(v, dict) else v for k, v in saved["state"].items()}
             return {**saved, "state": state}
 
-        with self.register_load_state_dict_pre_hook(hide):
+        with (
+            self.register_load_state_dict_pre_hook(hide),
+            self.register_load_state_dict_post_hook(lambda _: finishers.pop()(), prepend=True),
+        ):
             super().load_state_dict(state_dict)
 
     def _accept(self, saved: dict[str, Any]) -> None:
@@ -234,7 +261,12 @@ class Optimizer(torch.optim.Optimizer):
             "the same kind of optimizer, or load only the model and start a fresh optimizer."
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        tracked = pickled_state(self)
+        return super().__getstate__() | ({TRACKED: tracked} if tracked else {})
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        tracked = state.pop(TRACKED, None)
         for param, param_state in state["state"].items():
             for key, value in param_state.items() if isinstance(param_state, dict) else ():
                 if isinstance(value, _Uncast):
@@ -250,6 +282,8 @@ class Optimizer(torch.optim.Optimizer):
                 group.setdefault(name, default)
             for param in group["params"]:
                 _adopt(param)
+        if tracked:
+            prepare_load(self, tracked)()
 
     def _loaded(self, param: Tensor, key: str, tensor: Tensor) -> Any:
         """Returns a saved tensor on its parameter's device, and a float in the compute dtype."""
@@ -267,7 +301,7 @@ class Optimizer(torch.optim.Optimizer):
                     yield len(seen) - 1, group, param
 
 
-def _checked_rows(param: Tensor, given: Tensor | Sequence[int]) -> Tensor:
+def checked_rows(param: Tensor, given: Tensor | Sequence[int]) -> Tensor:
     """Returns the ids `given` as a flat int64 tensor, after checking that they are rows of `param`."""
     if param.layout != torch.strided or not param.dim():
         kind = f"a {param.layout} tensor" if param.dim() else "a scalar"

@@ -10,10 +10,11 @@ from jaxsparse._interop import Rule, Slot, prefer_huge_pages
 
 from .._tensors.checks import check_storage, check_tensor
 from .._tensors.gradients import arithmetic_dtype, state_dtype
-from .base import State
 
 
-def complete_arrays(state: State, slots: Sequence[Slot], weights: Tensor, number: int) -> None:
+def complete_arrays(
+    state: dict[str, Any], slots: Sequence[Slot], weights: Tensor, number: int
+) -> None:
     """Creates the arrays that `state` lacks, and checks the others, which a user may have replaced.
 
     An array with another dtype, layout or device is converted. One with another shape is refused.
