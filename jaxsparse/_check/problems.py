@@ -107,7 +107,13 @@ class Table:
         uses = self.weights.uses
         size, rows = math.prod(uses.shape), length(uses.shape)
         like_data = size < FEW_ENTRIES or rows < MANY_ROWS or rows <= self.batch_size
-        return (like_data and not self.weights.changes) or uses.entries_read >= size * uses.steps
+        if like_data and not self.weights.changes:
+            return True
+        return self._lookups_outweigh(max(uses.steps, uses.pass_times))
+
+    def _lookups_outweigh(self, passes: int) -> bool:
+        """Returns whether the lookups read as many entries as that many passes over the table do."""
+        return self.weights.uses.entries_read >= math.prod(self.weights.uses.shape) * passes
 
     def _gradient_is_table_sized(self) -> bool:
         """Returns whether the step writes much of the table, and more than its lookups explain.
@@ -158,7 +164,8 @@ class Table:
             array.name if array is self.weights else f"{array.name}, state of {self.weights.name},"
         )
         work = [x for x in (*buffer.stores, *buffer.reads) if x not in array.copies]
-        if work:
+        # A pass that follows a long scan of steps costs less than those steps do.
+        if work and not (uses.pass_times and self._lookups_outweigh(uses.pass_times)):
             traced_work = [*uses.passes, *uses.whole_reads]
             same = (use for x in work for use in traced_work if use.primitive == x.primitive)
             use = next(same, next(iter(traced_work), None))

@@ -36,7 +36,8 @@ class Uses:
         only_projected: Whether all those lookups are in projections of the argument (see `_Value`).
         entries_read: How many entries those lookups read, over all iterations of enclosing scans.
         most_ids: The most ids that one of those lookups takes at a time.
-        steps: How many times enclosing scans repeat the most repeated write or pass.
+        pass_times: How many times enclosing scans repeat the most repeated pass or whole read.
+        steps: The same for the writes of rows.
         prepared: The first operation that computes on, or edits, an array in which rows are then
             looked up.
         reordered: A lookup of every row, in whose result rows are looked up again.
@@ -61,6 +62,7 @@ class Uses:
     only_projected: bool = True
     entries_read: int = 0
     most_ids: int = 0
+    pass_times: int = 0
     steps: int = 1
     prepared: Use | None = None
     reordered: Use | None = None
@@ -236,7 +238,7 @@ class _Walk:
         by_row = bool(eqn.outvars) and _works_by_row(eqn, operand)
         for uses in self._uses(value):
             (uses.passes if kept or by_row else uses.whole_reads).append(use)
-            uses.steps = max(uses.steps, self.repeats)
+            uses.pass_times = max(uses.pass_times, self.repeats)
         if kept:
             # `grad` marks an argument with a copy, which is not the model's work.
             return value | _Value(computed=True, made_by=None if name == "copy" else use)
@@ -281,7 +283,7 @@ class _Walk:
             piece = dataclasses.replace(table, sources=long) | _Value(computed=True, made_by=use)
             for uses in self._uses(piece):
                 uses.passes.append(use)
-                uses.steps = max(uses.steps, self.repeats)
+                uses.pass_times = max(uses.pass_times, self.repeats)
             return piece
         static = all(isinstance(x, Literal) for x in eqn.invars[1:])
         # Only the model's dynamic reads are lookups. The package also reads rows of state arrays.

@@ -51,6 +51,21 @@ def test_a_scan_of_many_steps_is_judged_by_one_step():
     assert check(scanned(STEP), TX, ids=batches).problems == []
 
 
+@pytest.mark.parametrize(("steps", "problems"), [(2, 1), (2000, 0)])
+def test_one_pass_after_a_scan_is_weighed_against_all_its_steps(steps, problems):
+    def epoch(*arguments):
+        params, state = scanned(STEP)(*arguments)
+        return params, state, jnp.linalg.norm(params["t"])
+
+    assert len(check(epoch, TX, ids=array(steps, 512, dtype=jnp.int32)).problems) == problems
+
+
+def test_a_copy_inside_a_long_scan_is_found():
+    batches = array(2000, 512, dtype=jnp.int32)
+    if problem := problem_if_copied(scanned(skip_first), PARAMS, STATE, batches, size=ROWS * WIDTH):
+        assert "order of the branches" in problem
+
+
 def test_the_lookups_of_a_loop_inside_one_step_are_one_batch():
     def loss(p, batches):
         return lax.map(functools.partial(plain, p), batches).sum() + (p["t"] ** 2).sum()
