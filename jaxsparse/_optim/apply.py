@@ -1,7 +1,6 @@
 """Adds updates to parameters, either in a separate pass or fused with the optimizer's step."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -17,6 +16,7 @@ from .._compat import is_traced
 from .._rows import SparseRows
 from .._rows.bcoo import stored, with_data
 from .._types import Params, State, Tree, TreeDef, Updates
+from .core.rounding import SeedSource, seed_source, seeds_of
 from .core.trees import Gradients, is_leaf, shape_of
 
 
@@ -38,7 +38,7 @@ def apply_updates(params: Params, updates: Updates, *, key: Array | None = None)
     >>> [p.tolist() for p in jaxsparse.apply_updates([jnp.ones(2), jnp.ones(1)], updates)]
     [[1.0, 3.0], [1.0]]
     """
-    return _apply(params, updates, _seed_source(key))
+    return _apply(params, updates, seed_source(key))
 
 
 def apply_gradients(
@@ -82,9 +82,9 @@ def apply_gradients(
     params, restore = _set_aside_untrained(params, grads, state)
 
     def step(fuse: bool) -> tuple[Params, State]:
-        seeds = _seed_source(key)
+        seeds = seed_source(key)
         leaves = jax.tree.leaves(params, is_leaf=is_leaf)
-        request = _backend.request_fusing(map(stored, leaves), _seeds_of(leaves, seeds))
+        request = _backend.request_fusing(map(stored, leaves), seeds_of(leaves, seeds))
         with request if fuse else contextlib.nullcontext():
             updates, new_state = tx.update(grads, state, params, **extra_args)
         return _apply(params, updates, seeds), new_state
@@ -173,34 +173,13 @@ def add_updates(
     return leaves
 
 
-# Takes the number of leaves and the index of one, and returns that leaf's rounding seed, if any.
-_SeedSource = Callable[[int, int], Array | None]
-
-
-def _seed_source(key: Array | None) -> _SeedSource:
-    """Returns a source that gives the same object for the same leaf, as `FusedResult` requires."""
-    if key is None:
-        return lambda count, index: None
-    draw = functools.cache(lambda count: jax.random.bits(key, (count, 2), jnp.uint32))
-    return functools.cache(lambda count, index: draw(count)[index])
-
-
-def _seeds_of(leaves: Sequence[Params], source: _SeedSource) -> list[Array | None]:
-    """Returns a seed for each half-precision leaf, and None for the leaves that need no rounding."""
-    dtypes = [getattr(stored(leaf), "dtype", None) for leaf in leaves]
-    return [
-        source(len(leaves), i) if dtype is not None and _backend.is_half(dtype) else None
-        for i, dtype in enumerate(dtypes)
-    ]
-
-
-def _apply(params: Params, updates: Updates, seeds: _SeedSource) -> Params:
+def _apply(params: Params, updates: Updates, seeds: SeedSource) -> Params:
     changes = Gradients(_without_absent(params, updates))
     leaves = changes.align(params, "parameter")
     for i, update in enumerate(changes.leaves):
         if update is not None and shape_of(update) != ():
             changes.check_shape(i, shape_of(leaves[i]), "parameter")
-    return changes.unflatten(add_updates(leaves, changes.leaves, _seeds_of(leaves, seeds)))
+    return changes.unflatten(add_updates(leaves, changes.leaves, seeds_of(leaves, seeds)))
 
 
 def _without_absent(params: Params, updates: Updates) -> Updates:

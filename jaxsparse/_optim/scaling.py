@@ -51,7 +51,8 @@ def scale_by_learning_rate(
         rate, state = current(learning_rate, state)
         return PLAIN.update(updates, None, params, Epilogue(-rate if flip_sign else rate))[0], state
 
-    return sparse_transformation(optax.scale_by_learning_rate(learning_rate).init, update)
+    init = optax.scale_by_learning_rate(learning_rate).init
+    return sparse_transformation(init, update, applies_rate=learning_rate is not None and flip_sign)
 
 
 def add_decayed_weights(weight_decay: Rate = 0.0, mask: Mask = None) -> SparseTransformation:
@@ -128,7 +129,7 @@ def with_rate(preconditioner: Preconditioner, learning_rate: Rate | None) -> Spa
         updates, rule_state = preconditioner.update(updates, rule_state, params, Epilogue(scale))
         return updates, (rule_state, rate_state)
 
-    return sparse_transformation(init, update)
+    return sparse_transformation(init, update, applies_rate=learning_rate is not None)
 
 
 def with_decay_and_rate(
@@ -160,7 +161,7 @@ def with_decay_and_rate(
         )
         return updates, (rule_state, decay_state, rate_state)
 
-    return sparse_transformation(init, update)
+    return sparse_transformation(init, update, applies_rate=True)
 
 
 def current(rate: Rate, state: State) -> tuple[Any, State]:

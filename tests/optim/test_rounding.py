@@ -8,7 +8,7 @@ import pytest
 
 import jaxsparse
 from jaxsparse import SparseRows
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, normal
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,47 @@ def test_small_steps_add_up_in_bfloat16_only_with_a_key(backend, stochastic, exp
     )
     assert np.asarray(table[3], np.float64).mean() == pytest.approx(expected, abs=0.04)
     assert not table.at[3].set(0).any()
+
+
+def half_precision_step():
+    """Returns parameters of three dtypes, of which one is infinite in part, and their gradients."""
+    params = {"table": normal(0, 9, 64), "bias": normal(1, 64), "scale": normal(2, 3)}
+    params["bias"][0] = -np.inf
+    grads = {"table": SparseRows([7, 2, 7, -1], normal(3, 4, 64), (9, 64))}
+    grads |= {"bias": normal(4, 64), "scale": normal(5, 3)}
+    dtypes = {"table": "bfloat16", "bias": "float16", "scale": "float32"}
+    return {name: jnp.asarray(x, dtypes[name]) for name, x in params.items()}, grads
+
+
+@pytest.mark.parametrize(
+    ("backend", "tx"),
+    [
+        ("native", jaxsparse.adam(1e-3)),
+        ("xla", jaxsparse.adam(1e-3)),
+        ("xla", optax.chain(jaxsparse.clip_by_global_norm(0.1), jaxsparse.sgd(0.1))),
+        ("native", optax.apply_if_finite(jaxsparse.adamw(1e-3, weight_decay=0.0), 3)),
+        ("native", jaxsparse.exact_adamw(1e-3, mask={"table": True, "bias": False, "scale": True})),
+        ("native", jaxsparse.chain(optax.scale_by_lion(), jaxsparse.scale_by_learning_rate(1e-3))),
+    ],
+    indirect=["backend"],
+)
+def test_a_key_for_update_rounds_as_a_key_for_apply_updates_does(backend, tx):
+    @jax.jit
+    def steps(params, grads, key):
+        plain, _ = tx.update(grads, tx.init(params), params)
+        ahead, _ = tx.update(grads, tx.init(params), params, key=key)
+        expected = jaxsparse.apply_updates(params, plain, key=key)
+        return optax.apply_updates(params, ahead), expected, optax.apply_updates(params, plain)
+
+    ours, expected, nearest = steps(*half_precision_step(), jax.random.key(0))
+    assert_same_bits(ours, expected)
+    assert all((ours[name] != nearest[name]).any() for name in ("table", "bias"))
+
+
+def test_a_lifted_optimizer_warns_that_a_key_for_update_rounds_nothing():
+    tx, (params, grads) = jaxsparse.lift(optax.sgd(0.1)), half_precision_step()
+    with pytest.warns(UserWarning, match="does not round half-precision weights"):
+        jax.eval_shape(lambda: tx.update(grads, tx.init(params), params, key=jax.random.key(0)))
 
 
 @pytest.mark.parametrize("lift", [False, True])

@@ -6,7 +6,7 @@ rows of a leaf whose gradient is sparse.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from ..._rows import SparseRows, is_sparse
 from ..._rows.bcoo import stored
 from ..._types import Hyper, Params, State, Tree, Updates
 from .must_be_last import Final, check_unchanged, mark
+from .rounding import asks_for_rounding, round_ahead
 from .trees import BCOO_FOR_DENSE, Gradients, holds_bcoo, map_params, shape_of
 
 
@@ -36,11 +37,23 @@ def sparse_transformation(
     update: Callable[[Updates, State, Params], tuple[Updates, State]],
     *,
     must_be_last: Final | None = None,
+    applies_rate: bool = False,
 ) -> SparseTransformation:
-    """Builds a transformation as `with_checks` does, from an `update` without extra arguments."""
-    return with_checks(
-        init, lambda updates, state, params, **_: update(updates, state, params), must_be_last
-    )
+    """Builds a transformation as `with_checks` does, from an `update` without extra arguments.
+
+    If it applies the learning rate or must be last, its updates are what is added to the parameters.
+    Only then does the extra argument `key` round them, since rounding would ruin a gradient.
+    """
+
+    def update_and_round(
+        updates: Updates, state: State, params: Params, key: Any = None, **_: object
+    ) -> tuple[Updates, State]:
+        updates, state = update(updates, state, params)
+        if (applies_rate or must_be_last) and asks_for_rounding(params, key):
+            updates = round_ahead(updates, params, key)
+        return updates, state
+
+    return with_checks(init, update_and_round, must_be_last)
 
 
 def with_checks(

@@ -3,6 +3,7 @@
 This module has `lift` and `chain`. update.py explains the method.
 """
 
+import warnings
 from typing import Any
 
 import jax
@@ -14,12 +15,20 @@ from ..._rows.bcoo import is_bcoo
 from ..._types import Params, State, Updates
 from ..core.must_be_last import object_to_follower
 from ..core.pending import states_with_pending_steps
+from ..core.rounding import asks_for_rounding
 from ..core.transform import SparseTransformation, with_checks
 from ..core.trees import Gradients, is_leaf, map_params, shape_of
 from .update import update_lazily
 
 _PASS_PARAMS = (
     "With a gradient of None, lift needs the parameters: tx.update(grads, state, params)."
+)
+# Nothing shows whether a stock transformation returns final updates, or gradients for a later one.
+_CANNOT_ROUND = (
+    "A lifted transformation passes key on to optax, and does not round half-precision weights "
+    "stochastically. End the chain with jaxsparse's learning rate, as in "
+    "jaxsparse.chain(optax.scale_by_lion(), jaxsparse.scale_by_learning_rate(1e-4)), or pass the key "
+    "to jaxsparse.apply_gradients."
 )
 
 
@@ -45,6 +54,11 @@ def lift(tx: optax.GradientTransformation) -> SparseTransformation:
     >>> jaxsparse.apply_updates(table, updates).tolist()
     [0.0, -0.5]
     """
+    return _lift(tx, is_last=True)
+
+
+def _lift(tx: optax.GradientTransformation, is_last: bool) -> SparseTransformation:
+    """Implements `lift`. `is_last` is false if a later member of a chain is known to follow `tx`."""
     if isinstance(tx, SparseTransformation):
         return tx
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
@@ -57,6 +71,8 @@ def lift(tx: optax.GradientTransformation) -> SparseTransformation:
     def update(
         updates: Updates, state: State, params: Params = None, **extra: object
     ) -> tuple[Updates, State]:
+        if is_last and asks_for_rounding(params, extra.get("key")):
+            warnings.warn(_CANNOT_ROUND, stacklevel=1)
         grads = Gradients(updates)
         try:
             return update_lazily(stock, grads, state, params, extra)
@@ -109,7 +125,7 @@ def lift_if_needed(tx: optax.GradientTransformation, is_last: bool = True) -> Sp
         A transformation that accepts `SparseRows` gradients. It chooses between `tx` and `lift(tx)`
         each time that `update` is traced.
     """
-    lifted = lift(tx)
+    lifted = _lift(tx, is_last)
     if lifted is tx:
         return lifted
     stock = optax.with_extra_args_support(tx)
