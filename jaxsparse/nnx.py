@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -13,6 +13,10 @@ from ._types import Mask, Tree, TreeDef
 __all__ = ["grad", "value_and_grad"]
 
 _Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
+_Rebuild = Callable[[list[Tree]], Tree]
+
+# Names the update context in which nnx matches the loss's copies of the modules with the caller's.
+_TAG = "jaxsparse.nnx"
 
 
 def value_and_grad(
@@ -26,7 +30,7 @@ def value_and_grad(
     """Differentiates a loss like `nnx.value_and_grad`, but with sparse gradients for tables.
 
     `jaxsparse.value_and_grad` describes which leaves get a `SparseRows`. Batch statistics, random
-    streams and the arguments' other variables are updated as they are under `nnx.value_and_grad`.
+    streams and the loss's other changes to its modules take effect as under `nnx.value_and_grad`.
     Pass the gradients to an `nnx.Optimizer` that holds one of jaxsparse's optimizers.
 
     Args:
@@ -88,8 +92,8 @@ def _transform(
     """Implements `value_and_grad` if `with_value` is set, and otherwise `grad`.
 
     nnx modules are mutable, but jaxsparse differentiates pure functions. So `f` runs on copies of
-    the modules, the variables that it changes come back as auxiliary output, and those are then
-    written to the caller's modules.
+    the modules, what it changes comes back as auxiliary output, and that is then written to the
+    caller's modules.
     """
     if f is None:
         return lambda f: _transform(f, with_value, argnums, has_aux, sparse, options)
@@ -106,24 +110,21 @@ def _transform(
     if len({x.argnum for x in diff_states}) < len(diff_states):
         raise ValueError(f"argnums is {argnums}, which names an argument twice. List each once.")
 
-    def loss(params: Tree, arguments: Tree) -> Tree:
+    def loss(params: Tree, split: tuple[nnx.GraphDef[Any], nnx.State], rebuild: _Rebuild) -> Tree:
         # nnx lets a variable change only in the trace that created it, so `f` gets copies.
-        nodes, rebuild = _nodes_in(arguments)
-        nodes = nnx.merge(*nnx.split(nodes), copy=True)
+        with nnx.merge_context(_TAG, True) as context:
+            nodes = context.merge(*split)
         args, kwargs = rebuild(nodes)
         for x, values in zip(
             diff_states, params if isinstance(argnums, Sequence) else [params], strict=True
         ):
             args[x.argnum] = jax.tree.map(_put, args[x.argnum], values, is_leaf=_is_node)
-        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(nodes))}
+        changes = _watch(nodes)
         result = f(*args, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With has_aux=True, f must return a pair: (loss, aux).")
         value, aux = result if has_aux else (result, None)
-        # Return only the variables that changed, since returning a table would copy it.
-        after = nnx.to_flat_state(nnx.state(nodes))
-        changed = {path: x for path, x in after if not _is_same(before.get(path), x)}
-        return value, (aux, nnx.from_flat_state(changed))
+        return value, (aux, changes())
 
     transform = _autodiff.value_and_grad if with_value else _autodiff.grad
     differentiate = transform(loss, has_aux=True, sparse=sparse)
@@ -139,18 +140,62 @@ def _transform(
             _selected(args[x.argnum], x.filter) if as_states else args[x.argnum]
             for x in diff_states
         )
-        arguments = list(args), kwargs
-        result = differentiate(params if isinstance(argnums, Sequence) else params[0], arguments)
-        if with_value:
-            (value, (aux, changed)), grads = result
-            result = (value, aux) if has_aux else value, grads
-        else:
-            grads, (aux, changed) = result
-            result = (grads, aux) if has_aux else grads
-        nnx.update(_nodes_in(arguments)[0], changed)
+        params = params if isinstance(argnums, Sequence) else params[0]
+        nodes, rebuild = _nodes_in((list(args), kwargs))
+        with nnx.update_context(_TAG):
+            with nnx.split_context(_TAG) as context:
+                split = context.split(nodes)
+            if with_value:
+                (value, (aux, changes)), grads = differentiate(params, split, rebuild)
+                result = (value, aux) if has_aux else value, grads
+            else:
+                grads, (aux, changes) = differentiate(params, split, rebuild)
+                result = (grads, aux) if has_aux else grads
+            changes.write_to(nodes, split[1])
         return result
 
     return differentiated
+
+
+class _Changes(NamedTuple):
+    """Holds what a loss did to its copies of the modules.
+
+    Attributes:
+        variables: The path of each variable, with the variable if it changed and otherwise `None`.
+            Returning an unchanged table from the loss would copy the table.
+        graphdef: The new structure if the loss added, removed or set an attribute, and otherwise `None`.
+    """
+
+    variables: list[tuple[tuple[Any, ...], Tree]]
+    graphdef: nnx.GraphDef[Any] | None
+
+    def write_to(self, nodes: list[Tree], old_state: nnx.State) -> None:
+        """Makes the same changes to the caller's modules, whose variables are `old_state`."""
+        changed = {path: x for path, x in self.variables if x is not None}
+        if self.graphdef is None:
+            nnx.update(nodes, nnx.from_flat_state(changed))
+            return
+        old = dict(nnx.to_flat_state(old_state))
+        kept = {path: old[path] for path, x in self.variables if x is None}
+        with nnx.merge_context(_TAG, False) as context:
+            context.merge(self.graphdef, nnx.from_flat_state(kept | changed))
+
+
+def _watch(nodes: list[Tree]) -> Callable[[], _Changes]:
+    """Returns a function that reports how the loss's modules have changed since this call."""
+    structure, state = nnx.split(nodes, graph=True)
+    before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(state)}
+
+    def changes() -> _Changes:
+        with nnx.split_context(_TAG) as context:
+            graphdef, state = context.split(nodes)
+        after = nnx.to_flat_state(state)
+        variables = [(path, None if _is_same(before.get(path), x) else x) for path, x in after]
+        return _Changes(
+            variables, None if graphdef.with_no_outer_index() == structure else graphdef
+        )
+
+    return changes
 
 
 def _gives_states(graph: object = None, graph_updates: object = None, **others: object) -> bool:
@@ -170,7 +215,7 @@ def _is_node(x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def _nodes_in(tree: Tree) -> tuple[list[Tree], Callable[[list[Tree]], Tree]]:
+def _nodes_in(tree: Tree) -> tuple[list[Tree], _Rebuild]:
     """Returns the modules and variables in `tree`, and a function that rebuilds `tree` with others."""
     structure: TreeDef
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_node)

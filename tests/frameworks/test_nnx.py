@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxsparse
-from tests.helpers import assert_close
+from tests.helpers import ROOT, assert_close
 
 IDS = jnp.array([[3, 3], [7, 1], [0, 7]])
 
@@ -92,6 +92,84 @@ def test_arguments_and_results_are_those_of_nnx(options):
     ours, theirs = (jax.tree.structure(x, is_leaf=jaxsparse.is_sparse) for x in results)
     assert ours == theirs
     assert_close(*map(numbers, results), atol=1e-4)
+
+
+def pop_the_cache(model):
+    model.seen = nnx.Intermediate(nnx.pop(model, nnx.Cache)["head"]["cache"][...] + 1)
+
+
+CHANGES = {
+    "pop": lambda model: nnx.pop(model, nnx.Cache),
+    "pop_and_add": pop_the_cache,
+    "remove_a_module": lambda model: delattr(model, "norm"),
+    "add_a_module": lambda model: setattr(model, "extra", nnx.BatchNorm(2, rngs=nnx.Rngs(0))),
+    "change_a_type": lambda model: setattr(model.head, "cache", nnx.BatchStat(jnp.ones(3))),
+    "set_an_attribute": lambda model: model.eval(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_loss_changes_the_models_structure_as_under_nnx(name):
+    def changing(model):
+        value = model.table(IDS).sum()
+        model.dropout.rngs()  # This advances a variable that the model keeps.
+        CHANGES[name](model)
+        return value
+
+    results = []
+    for module in jaxsparse.nnx, nnx:
+        model = Model()
+        model.head.cache = nnx.Cache(jnp.ones(2))
+        head, variable, structure = model.head, model.table.embedding, nnx.graphdef(model)
+        array = variable.get_value()
+        module.grad(changing)(model)
+        assert nnx.graphdef(model) != structure
+        assert model.head is head
+        assert model.twin.embedding is variable
+        assert module is nnx or variable.get_value() is array
+        results.append(nnx.split(model))
+    assert results[0][0] == results[1][0]
+    assert_close(numbers(results[0][1]), numbers(results[1][1]))
+
+
+def test_a_loss_that_changes_nothing_may_read_a_model_from_outside_jit():
+    model = nnx.Embed(10, 1, rngs=nnx.Rngs(0))
+    grads = jax.jit(lambda ids: jaxsparse.nnx.grad(lambda m: m(ids).sum())(model))(IDS)
+    assert_close(grads, np.bincount(IDS.ravel(), minlength=10)[:, None])
+
+
+def recipe(heading, **names):
+    """Runs the program under a heading of the nnx page, and returns the names that it defines."""
+    section = (ROOT / "docs/frameworks/nnx.md").read_text("utf-8").split(f"## {heading}")[1]
+    names |= {"jax": jax, "jnp": jnp, "jaxsparse": jaxsparse, "nnx": nnx}
+    exec(section.split("```python")[1].split("```")[0], names)
+    return names
+
+
+def test_the_pages_recipe_for_exact_adamw_gives_dense_adamw_at_the_batchs_cost():
+    model, dense = Model(100_000), Model(100_000)
+    names = recipe("Exact AdamW", model=model, loss=loss, ids=IDS)
+    ours, step = names["optimizer"], make_step(nnx)
+    theirs = nnx.Optimizer(dense, optax.adamw(0.01, weight_decay=0.1), wrt=nnx.Param)
+    step(dense, theirs, None, IDS)
+    for i in range(1, 6):
+        names["step"](model, ours, (IDS + 2 * i) % 10)
+        step(dense, theirs, None, (IDS + 2 * i) % 10)
+    names["catch_up"](model, ours)
+    assert_close(numbers(nnx.state(model)), numbers(nnx.state(dense)), atol=1e-4)
+    assert jaxsparse.check_step(names["step"], model, ours, IDS).problems == []
+
+
+@pytest.mark.kernels
+def test_a_step_that_rounds_stochastically_costs_the_batch():
+    model = nnx.Embed(100_000, 8, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, jaxsparse.adam(1e-3), wrt=nnx.Param)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, ids, key):
+        optimizer.update(model, jaxsparse.nnx.grad(lambda m: (m(ids) ** 2).sum())(model), key=key)
+
+    assert jaxsparse.check_step(step, model, optimizer, IDS, jax.random.key(0)).problems == []
 
 
 def test_without_graph_updates_the_gradient_is_a_module():
