@@ -1,6 +1,8 @@
 """Matches arguments that say something about each parameter, such as masks, to the parameters."""
 
+import sys
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -53,6 +55,7 @@ def spread(
     """
 
     def items(given: Tree, part: Params) -> list[Tree]:
+        given, part = _unwrapped(given), _unwrapped(part)
         # A subtree that `optax.partition` has masked has no leaves, and so matches anything.
         count = len(jax.tree.leaves(part, is_leaf=is_leaf))
         stands_for_all = given is None or (prefix and jax.tree_util.all_leaves([given]))
@@ -67,6 +70,20 @@ def spread(
         return items(tree, params)
     except ValueError as error:
         raise ValueError(f"{name} must be {expected}. {error}") from None
+
+
+def _unwrapped(node: Tree) -> Tree:
+    """Returns the value of an `nnx.Variable`, and any other node as it is.
+
+    `nnx.Optimizer` gives `tx.init` variables and `tx.update` bare arrays, and one tree must match both.
+    """
+    # flax is optional, and no variable can exist unless the user has imported it.
+    variable: Any = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    return (
+        jax.tree.flatten(node, lambda x: x is not node)[0][0]
+        if isinstance(node, variable)
+        else node
+    )
 
 
 def spread_mask(mask: Mask, params: Params, name: str) -> list[Tree]:

@@ -1,5 +1,7 @@
 """Compares with nnx's own training with Adagrad, whose lazy and dense steps agree."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -170,6 +172,37 @@ def test_a_step_that_rounds_stochastically_costs_the_batch():
         optimizer.update(model, jaxsparse.nnx.grad(lambda m: (m(ids) ** 2).sum())(model), key=key)
 
     assert jaxsparse.check_step(step, model, optimizer, IDS, jax.random.key(0)).problems == []
+
+
+def test_training_goes_on_after_rows_are_added_and_reset():
+    model = nnx.Embed(4, 1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, jaxsparse.adam(0.1, per_row_count=True), wrt=nnx.Param)
+
+    def step(*ids):
+        grads = jaxsparse.nnx.grad(lambda m: (m(jnp.array(ids)) ** 2).sum())(model)
+        optimizer.update(model, grads)
+
+    def change(function, argument):
+        trees = nnx.as_pure((nnx.state(model, nnx.Param), optimizer.opt_state))
+        params, state = function(optimizer.tx, *trees, nnx.State({"embedding": argument}))
+        nnx.update(model, params)
+        nnx.update(optimizer.opt_state, nnx.state(state))
+
+    step(0, 1)
+    change(jaxsparse.grow, jnp.full((2, 1), -3.0))
+    change(functools.partial(jaxsparse.reset_rows, values=-2.0), jnp.array([1]))
+    step(1, 5)  # With fresh state, Adam's step is the learning rate, against the gradient's sign.
+    assert_close(model.embedding[:, 0], np.array([0.9, -1.9, 1, 1, -3, -2.9]), atol=1e-4)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_frozen_flags_may_be_bare_or_inside_variables(wrapped):
+    model = nnx.Embed(2, 1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    flags = jax.tree.map(lambda _: np.array([True, False]), nnx.state(model))
+    tx = jaxsparse.freeze_rows(jaxsparse.sgd(1.0), flags if wrapped else nnx.as_pure(flags))
+    grads = jaxsparse.nnx.grad(lambda m: m(jnp.arange(2)).sum(), sparse=True)(model)
+    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, grads)
+    assert model.embedding[:, 0].tolist() == [1, 0]
 
 
 def test_without_graph_updates_the_gradient_is_a_module():
