@@ -2,8 +2,8 @@
 
 The number of the slot that holds a key is that key's row in the embedding table. Slots come in buckets
 of WIDTH, and a key may lie in either of two buckets, which lets the table fill almost evenly (Azar et
-al., "Balanced Allocations", 1999). Keys never move and are only ever replaced, so there are no
-tombstones, and a lookup reads a fixed number of slots.
+al., "Balanced Allocations", 1999). Keys never move, and a lookup reads all of both buckets. So
+zeroing a slot's key and stamp removes the key, and there are no tombstones.
 
 `insert` is defined one key at a time. First, every key that is already present gets the call's stamp.
 Then each other key, in order, takes a free slot of the emptier of its buckets. If both are full, the key
@@ -131,9 +131,8 @@ def insert(task: Insert) -> Inserted:
         (slots, fresh, evictions, table), places, taken = carry
         keys, waits = task.keys.at[places].get(mode="clip"), places < count
         candidates = _Candidates.of(table, keys)
-        found = _matching(
-            keys, candidates
-        )  # A repeated key finds the slot of its first occurrence.
+        # A repeated key finds the slot of its first occurrence.
+        found = _matching(keys, candidates)
         best, score = _best(candidates, task.stamp)
         contends = waits & (found < 0) & (score > 0)
         wins = contends & _is_earliest(jnp.where(contends, places, count), candidates.buckets)
@@ -152,6 +151,20 @@ def insert(task: Insert) -> Inserted:
     result = Inserted(slots, jnp.full_like(slots, -1), jnp.zeros_like(task.stamp), table)
     start = refilled(jnp.full_like(slots, count, shape=lanes), jnp.zeros_like(slots, shape=()))
     return lax.while_loop(lambda carry: jnp.any(carry[1] < count), place, (result, *start))[0]
+
+
+def without_slots(table: HashTable, slots: Array) -> HashTable:
+    """Frees some slots of a hash table. XLA does so in place, so there is no kernel.
+
+    Args:
+        table: The hash table.
+        slots: The slots to free. They may repeat, and -1 is padding.
+
+    Returns:
+        The new hash table.
+    """
+    zero = jnp.zeros((), _U32)
+    return HashTable(_put(table.keys, slots, zero), _put(table.stamps, slots, zero), table.capacity)
 
 
 class _Candidates(NamedTuple):

@@ -23,7 +23,8 @@ def encode_ids(ids: object) -> np.ndarray:
             of its UTF-8, which is the same in every process and release.
 
     Returns:
-        The keys, as `uint32[..., 2]` with the low word first.
+        The keys, as `uint32[..., 2]` with the low word first. `keys.view(np.int64)[..., 0]` turns
+        them back into signed integers.
 
     >>> jaxsparse.encode_ids([5, 2**32 + 5]).tolist()
     [[5, 0], [5, 1]]

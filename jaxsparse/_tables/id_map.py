@@ -1,29 +1,27 @@
 """Defines `IdMap`, which assigns the rows of a table to raw ids.
 
-The map is a hash table in which the number of an id's hash slot is the id's row.
-_backend/hash_table.py decides which hash slot an id gets. This file adds the checks, the statistics
-and admission: with `min_count` above 1, a second hash table counts the ids that wait for a row.
+admission.py decides which ids get rows, and rehash.py moves ids into a map of another size. This file
+adds the checks, and makes the map a pytree that works under jit and on a mesh.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from .. import _backend
-from .._backend import MAX_ROWS, WIDTH, Find, HashTable, Insert
-
-_MAX_CAPACITY = MAX_ROWS + 1 - WIDTH  # Keeps the number of every hash slot within int32.
-_MAX_COUNT = 2**30
-# The least capacity of the table that counts waiting ids. If that table were as small as a small
-# map, each batch would evict the counts of the batch before.
-_LEAST_WAITING = 2**14
+from .._backend import Find, Overwrite
+from .._backend.hash_table import without_slots
+from .._compat import is_traced
+from . import admission, rehash
+from .admission import layout, row_table, waiting_table
+from .flax_hook import register_with_flax
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -56,11 +54,10 @@ class IdMap:
     _arrays: dict[str, Array]
 
     def __init__(self, capacity: int, *, min_count: int = 1) -> None:
-        self._capacity = _whole_number("capacity", capacity, _MAX_CAPACITY)
-        self._min_count = _whole_number("min_count", min_count, _MAX_COUNT)
+        self._capacity, self._min_count = admission.checked_settings(capacity, min_count)
         self._arrays = {
-            name: _backend.on_huge_pages(jnp.zeros(*layout))
-            for name, layout in _layout(self._capacity, self._min_count).items()
+            name: _backend.on_huge_pages(jnp.zeros(*spec))
+            for name, spec in layout(self._capacity, self._min_count).items()
         }
 
     @property
@@ -80,7 +77,7 @@ class IdMap:
 
     @property
     def evictions(self) -> Array:
-        """Returns how many times an id has lost its row, as a uint32 that wraps at 2^32."""
+        """Returns how many ids have lost their rows for lack of room, as a uint32 that wraps at 2^32."""
         return self._arrays["evictions"]
 
     def lookup(self, keys: ArrayLike) -> Array:
@@ -94,11 +91,14 @@ class IdMap:
         """
         keys = _checked(keys)
         with _backend.use_mesh_of(self, keys):
-            table = _table(self._whole_arrays(), "", self._capacity)
+            table = row_table(self._whole_arrays(), self._capacity)
             return _like_ids(_backend.run(Find(table, _flat(keys, 2))), keys)
 
     def assign(self, keys: ArrayLike, where: ArrayLike | None = None) -> tuple[Array, Array, IdMap]:
         """Looks ids up, and gives rows to new ids. Under jit with donation, the map changes in place.
+
+        Call it once in a step, with all the ids that the table will be given. A second call may evict
+        an id of the first, and give its row to another id while the step still uses that row.
 
         Args:
             keys: The result of `encode_ids`.
@@ -114,56 +114,140 @@ class IdMap:
         keys = _checked(keys)
         with _backend.use_mesh_of(self, keys):
             arrays, flat, wanted = self._whole_arrays(), _flat(keys, 2), _wanted(where, keys)
-            # The clock skips 0 when it wraps, since a stamp of 0 marks a free hash slot.
-            clock = arrays["clock"] = jnp.maximum(arrays["clock"] + 1, 1)
-            table = _table(arrays, "", self._capacity)
-            if self._min_count > 1:
-                held = _backend.run(Find(table, flat)) >= 0
-                places, often = self._count(arrays, flat, wanted & ~held)
-                wanted = wanted & (held | often)
-            rows, fresh, evicted, table = _backend.run(Insert(table, flat, wanted, clock))
-            if self._min_count > 1:  # Clear admitted ids' counts, so that evicted ids start at 0.
-                arrays["counts"] = _cleared(arrays["counts"], jnp.where(fresh >= 0, places, -1))
-            arrays["keys"], arrays["stamps"] = table.keys, table.stamps
-            arrays["size"] += jnp.sum(fresh >= 0, dtype=jnp.int32) - evicted.astype(jnp.int32)
-            arrays["evictions"] += evicted
-            leaves = map(_backend.replicated, arrays.values())
-            new = self.tree_unflatten((self._capacity, self._min_count), leaves)
-            return _like_ids(rows, keys), _like_ids(fresh, keys), new
+            rows, fresh = admission.assign(
+                _Operations(), arrays, self._capacity, self._min_count, flat, wanted
+            )
+            return _like_ids(rows, keys), _like_ids(fresh, keys), self._with(arrays)
 
-    def _count(self, arrays: dict[str, Array], keys: Array, wanted: Array) -> tuple[Array, Array]:
-        """Counts one occurrence of each wanted key, replacing the counting arrays in `arrays`.
+    def remove(self, keys: ArrayLike) -> IdMap:
+        """Forgets ids, and frees their rows. Under jit with donation, the map changes in place.
+
+        A freed row keeps its weights until `assign` gives it to another id and lists it in `fresh`.
+        A removed id's count towards `min_count` starts again, and `evictions` does not change.
+
+        Args:
+            keys: The result of `encode_ids`. Ids may repeat, and need not be in the map.
 
         Returns:
-            For each key, the position of its count or -1, and whether the count has reached
-            `min_count`.
-        """
-        table = _table(arrays, "waiting_", len(arrays["counts"]))
-        places, fresh, _, table = _backend.run(Insert(table, keys, wanted, arrays["clock"]))
-        counts = _cleared(arrays["counts"], fresh)
-        # Counting stops at min_count, or the count of an id that never finds a row would overflow.
-        short = counts.at[places].get(mode="clip", wrap_negative_indices=False) < self._min_count
-        counts = counts.at[places].add(
-            short.astype(counts.dtype), mode="drop", wrap_negative_indices=False
-        )
-        arrays.update(waiting_keys=table.keys, waiting_stamps=table.stamps, counts=counts)
-        seen = counts.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return places, seen >= self._min_count
+            The map without those ids. All other ids keep their rows.
 
-    def _whole_arrays(self) -> dict[str, Array]:
-        """Returns the map's arrays, replicated on every device, after checking their types.
+        >>> _, _, id_map = jaxsparse.IdMap(8).assign(jaxsparse.encode_ids([10, 20]))
+        >>> id_map.remove(jaxsparse.encode_ids([10])).lookup(jaxsparse.encode_ids([10, 20])).tolist()
+        [-1, 1]
+        """
+        keys = _checked(keys)
+        with _backend.use_mesh_of(self, keys):
+            arrays, flat = self._whole_arrays(), _flat(keys, 2)
+            table = row_table(arrays, self._capacity)
+            rows = _backend.run(Find(table, flat))
+            table = without_slots(table, rows)
+            arrays.update(keys=table.keys, stamps=table.stamps)
+            # After sorting, each distinct row is greater than the row or the -1 before it.
+            rises = jnp.diff(jnp.sort(rows), prepend=-1) > 0
+            arrays["size"] -= jnp.sum(rises, dtype=jnp.int32)
+            if self._min_count > 1:  # A count is cleared when its hash slot is next taken.
+                table = waiting_table(arrays)
+                table = without_slots(table, _backend.run(Find(table, flat)))
+                arrays.update(waiting_keys=table.keys, waiting_stamps=table.stamps)
+            return self._with(arrays)
+
+    def items(self) -> tuple[np.ndarray, np.ndarray]:
+        """Lists the ids that have a row, in the order of their rows. Call it outside jit.
+
+        Returns:
+            `(keys, rows)` as NumPy arrays of `uint32[size, 2]` and `int32[size]`. The keys are those
+            of `encode_ids`, and `keys.view(np.int64)[:, 0]` turns them back into integers. For
+            unsigned ids, use `np.uint64`. A string cannot be recovered from its hash.
+
+        >>> _, _, id_map = jaxsparse.IdMap(8).assign(jaxsparse.encode_ids([2**40, -7]))
+        >>> keys, rows = id_map.items()
+        >>> keys.view("int64")[:, 0].tolist(), rows.tolist()
+        ([1099511627776, -7], [0, 1])
+        """
+        arrays = self._host_arrays("items")
+        rows = np.flatnonzero(arrays["stamps"]).astype(np.int32)
+        return arrays["keys"].reshape(-1, 2)[rows], rows
+
+    def resize(self, capacity: int) -> tuple[IdMap, np.ndarray]:
+        """Moves the ids into a map of another capacity, where they get other rows. Call it outside jit.
+
+        Growing keeps every id. Shrinking places the most recently used ids first, and counts those
+        that find no room in `evictions`. Each id's age, and the counts towards `min_count`, carry over.
+
+        Args:
+            capacity: The new number of rows.
+
+        Returns:
+            `(id_map, rows)`. `rows` is `int32[capacity]`, and has for each row of the new map the old
+            row of its id, or -1 if it is free. Pass it to `select_rows`, to move the table likewise.
+
+        Raises:
+            ValueError: If the map grows so little that some id finds no room. Growing by half
+                suffices, even for a full map.
+
+        >>> _, _, id_map = jaxsparse.IdMap(2).assign(jaxsparse.encode_ids(["a", "b"]))
+        >>> id_map, rows = id_map.resize(4)
+        >>> id_map.capacity, rows.tolist()
+        (4, [0, 1, -1, -1])
+        """
+        capacity, min_count = admission.checked_settings(capacity, self._min_count)
+        old = self._host_arrays("resize")
+        arrays, rows = rehash.resized(old, self._capacity, capacity, min_count)
+        if capacity >= self._capacity and (lost := int(old["size"] - arrays["size"])):
+            roomy = max(self._capacity * 3 // 2, capacity * 5 // 4)
+            raise ValueError(
+                f"A capacity of {capacity} has no room for {lost} of the {old['size']} ids in {self!r}, "
+                "since each id can take only one of 32 rows. Give the map more room, as in "
+                f"resize({roomy})."
+            )
+        like = self._whole_arrays()["keys"]
+        # A map that is not committed to a device stays free to follow a sharded table.
+        place = like.sharding if like.committed else None
+        leaves = (_backend.on_huge_pages(jnp.array(x, device=place)) for x in arrays.values())
+        return self.tree_unflatten((capacity, min_count), leaves), rows
+
+    def _with(self, arrays: Mapping[str, Array]) -> IdMap:
+        """Returns a map like this one that holds `arrays`, replicated on every device."""
+        leaves = (_backend.replicated(arrays[name]) for name in self._arrays)
+        return self.tree_unflatten((self._capacity, self._min_count), leaves)
+
+    def _check(self, arrays: Mapping[str, Any]) -> None:
+        """Raises unless `arrays` have the names, shapes and dtypes of this map's arrays.
 
         The kernels trust the shapes, and restoring the wrong checkpoint could have changed them.
         """
-        for name, (shape, dtype) in _layout(self._capacity, self._min_count).items():
-            found = jax.typeof(self._arrays[name])
-            if (found.shape, found.dtype) != (shape, dtype):
+        needed = {
+            name: f"{np.dtype(dtype)}{list(shape)}"
+            for name, (shape, dtype) in layout(self._capacity, self._min_count).items()
+        }
+        types = {name: jax.typeof(x) for name, x in arrays.items()}
+        found = {name: f"{x.dtype}{list(x.shape)}" for name, x in types.items()}
+        for name in needed | found:
+            if needed.get(name) != found.get(name):
                 raise ValueError(
-                    f"{self!r} needs {name} of {np.dtype(dtype)}{list(shape)}, but has "
-                    f"{found.dtype}{list(found.shape)}. Restore a map with the capacity and min_count "
-                    "that it was saved with, and do not cast it."
+                    f"{self!r} needs {name} of {needed.get(name)}, but has {found.get(name)}. Restore "
+                    "a map with the capacity and min_count that it was saved with, and do not cast it."
                 )
+
+    def _whole_arrays(self) -> dict[str, Array]:
+        """Returns the map's arrays, checked, and replicated on every device."""
+        self._check(self._arrays)
         return {name: _backend.replicated(jnp.asarray(x)) for name, x in self._arrays.items()}
+
+    def _host_arrays(self, method: str) -> dict[str, np.ndarray]:
+        """Returns the map's arrays in NumPy, or raises an error that names the calling `method`."""
+        arrays = self._whole_arrays()
+        if is_traced(arrays, jnp.zeros(1)):  # Under jit, even a new array is traced.
+            raise TypeError(
+                f"IdMap.{method} was called under jit or another transformation, but it reads the map "
+                "on the host. Call it between steps."
+            )
+        return {name: np.asarray(x) for name, x in arrays.items()}
+
+    def _restored(self, saved: Mapping[str, Any]) -> IdMap:
+        """Returns a map like this one that holds the arrays which flax has read from a file."""
+        self._check(saved)
+        return self._with(saved)
 
     def __repr__(self) -> str:
         return f"IdMap({self._capacity}, min_count={self._min_count})"
@@ -176,47 +260,25 @@ class IdMap:
     def tree_unflatten(cls, static: tuple[int, int], leaves: Iterable[Array]) -> IdMap:
         new = object.__new__(cls)
         new._capacity, new._min_count = static
-        new._arrays = dict(zip(_layout(*static), leaves, strict=True))
+        new._arrays = dict(zip(layout(*static), leaves, strict=True))
         return new
 
 
-def _layout(capacity: int, min_count: int) -> dict[str, tuple[tuple[int, ...], DTypeLike]]:
-    """Returns the shape and dtype of each array of a map. All the arrays start as zeros.
-
-    Checkpoints hold these arrays, so their names, shapes and dtypes must not change.
-    """
-    buckets, waiting = (-(-n // WIDTH) for n in (capacity, max(capacity, _LEAST_WAITING)))
-    layout: dict[str, tuple[tuple[int, ...], DTypeLike]] = {
-        "keys": ((buckets, WIDTH, 2), np.uint32),
-        "stamps": ((buckets, WIDTH), np.uint32),
-        "clock": ((), np.uint32),
-        "size": ((), np.int32),
-        "evictions": ((), np.uint32),
-    }
-    if min_count > 1:
-        layout["waiting_keys"] = (waiting, WIDTH, 2), np.uint32
-        layout["waiting_stamps"] = (waiting, WIDTH), np.uint32
-        layout["counts"] = (waiting * WIDTH,), np.uint32
-    return layout
+register_with_flax(IdMap, lambda id_map: dict(id_map._arrays), IdMap._restored)
 
 
-def _whole_number(name: str, value: int, highest: int) -> int:
-    """Returns the argument called `name` as an int, after checking that it is from 1 to `highest`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}, but must be an integer. Convert it with int().")
-    if not 1 <= operator.index(value) <= highest:
-        raise ValueError(f"{name} is {value}. Pass a number from 1 to {highest}.")
-    return operator.index(value)
+class _Operations:
+    """Implements `admission.Operations` for JAX's arrays."""
 
+    find = insert = staticmethod(_backend.run)
 
-def _table(arrays: dict[str, Array], prefix: str, capacity: int) -> HashTable:
-    """Returns the hash table of rows, or with the prefix "waiting_" the hash table of counted ids."""
-    return HashTable(arrays[f"{prefix}keys"], arrays[f"{prefix}stamps"], capacity)
+    def clear(self, counts: Array, places: Array, where: Array) -> Array:
+        zero = jnp.zeros(1, counts.dtype)
+        return _backend.overwrite(Overwrite(counts, jnp.where(where, places, -1), zero))
 
-
-def _cleared(counts: Array, places: Array) -> Array:
-    """Returns `counts` with zeros at `places`, in which -1 is padding."""
-    return _backend.overwrite(_backend.Overwrite(counts, places, jnp.zeros(1, counts.dtype)))
+    def increment(self, counts: Array, places: Array, where: Array) -> Array:
+        ones = where.astype(counts.dtype)
+        return counts.at[places].add(ones, mode="drop", wrap_negative_indices=False)
 
 
 def _checked(keys: ArrayLike) -> Array:

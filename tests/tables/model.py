@@ -61,3 +61,22 @@ class Model(Table):
         rows, fresh = self.place(ready, self.now)
         self.counts.update((x, 0) for x, row in zip(ids, fresh, strict=True) if row >= 0)
         return rows, fresh
+
+    def remove(self, ids):
+        for x in ids:
+            self.counts.pop(x, None)
+            if (row := self.row_of.pop(x, None)) is not None:
+                del self.owner[row], self.used[row]
+
+    def resized(self, capacity):
+        """Returns the new model, and the old row of each new row."""
+        new = Model(capacity, self.min_count)
+        if self.capacity <= capacity <= -(-self.capacity // 16) * 16:
+            new.row_of, new.owner = dict(self.row_of), dict(self.owner)
+        else:
+            latest_first = sorted(self.owner, key=lambda row: (-self.used[row], row))
+            new.place([self.owner[row] for row in latest_first], now=0)
+        new.used = {row: self.used[self.row_of[x]] for x, row in new.row_of.items()}
+        new.counts, new.now = dict(self.counts), self.now
+        new.evictions = self.evictions + len(self.row_of) - len(new.row_of)
+        return new, [self.row_of.get(new.owner.get(row), -1) for row in range(capacity)]

@@ -68,6 +68,115 @@ def test_rows_are_those_of_a_plain_model(backend, capacity, min_count, kind, siz
     assert found.tolist() == [held.get(x, -1) for x in everything.tolist()]
 
 
+@functools.cache
+def compiled_remove(backend):
+    return jax.jit(lambda id_map, keys: id_map.remove(keys))
+
+
+def held_by(id_map):
+    keys, rows = id_map.items()
+    assert rows.tolist() == sorted(rows.tolist()) and len(rows) == id_map.size
+    return dict(zip(keys.view(np.uint64)[:, 0].tolist(), rows.tolist(), strict=True))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("capacities", "min_count"), [((37, 500, 37), 1), ((100, 100), 3)])
+@given(st.sampled_from(list(VOCABULARIES)), st.sampled_from([3, 40, 400, 1500]), st.integers(0, 99))
+def test_items_remove_and_resize_follow_the_plain_model(
+    backend, capacities, min_count, kind, size, seed
+):
+    rng = np.random.default_rng(seed)
+    vocabulary = VOCABULARIES[kind](rng, size)
+    id_map, model = IdMap(capacities[0], min_count=min_count), Model(capacities[0], min_count)
+    for capacity in capacities:
+        id_map, old_rows = id_map.resize(capacity)
+        model, expected = model.resized(capacity)
+        assert old_rows.tolist() == expected and held_by(id_map) == model.row_of
+        for share in 0.2, 1.0, 0.02:
+            removed = np.resize(rng.choice(vocabulary, 1 + size // 8), 200)
+            id_map = compiled_remove(backend)(id_map, encode_ids(removed))
+            model.remove(removed.tolist())
+            ids, where = rng.choice(vocabulary, 600), rng.random(600) < share
+            rows, fresh, id_map = compiled_assign(backend)(id_map, encode_ids(ids), where)
+            batch = [x if wanted else None for x, wanted in zip(ids.tolist(), where, strict=True)]
+            assert (rows.tolist(), fresh.tolist()) == model.assign(batch)
+            assert held_by(id_map) == model.row_of and id_map.evictions == model.evictions
+
+
+def full_map(capacity):
+    keys = encode_ids(random_ids(np.random.default_rng(0), 2 * capacity))
+    return compiled_assign("native")(IdMap(capacity), keys, True)[2]
+
+
+@pytest.mark.parametrize(("capacity", "grown"), [(150_000, 300_000), (500, 750), (500, 512)])
+def test_a_full_map_grows_with_no_id_lost(native, capacity, grown):
+    id_map = full_map(capacity)
+    (keys, rows), (larger, old_rows) = id_map.items(), id_map.resize(grown)
+    assert (larger.capacity, larger.size, larger.evictions) == (grown, capacity, id_map.evictions)
+    moved = np.asarray(larger.lookup(keys))
+    assert moved.min() >= 0 and np.array_equal(old_rows[moved], rows)
+    assert old_rows.shape == (grown,) and np.sum(old_rows >= 0) == capacity
+
+
+def test_growing_too_little_is_refused_with_a_capacity_that_works(native):
+    id_map = full_map(5000)
+    with pytest.raises(ValueError, match=r"no room for \d+ of the 5000 ids.*resize\(7500\)"):
+        id_map.resize(5020)
+    assert id_map.resize(7500)[0].size == 5000
+
+
+def with_clock(id_map, clock):
+    def set_clock(path, leaf):
+        return jnp.uint32(clock) if path[0].name == "clock" else leaf
+
+    return jax.tree.map_with_path(set_clock, id_map)
+
+
+@pytest.mark.parametrize("clock", [0, 2**32 - 3])
+def test_shrinking_drops_the_stalest(clock):
+    id_map = with_clock(IdMap(20), clock)
+    for id_ in 0, 1, 2, 3, 4, 0:
+        _, _, id_map = id_map.assign(encode_ids([id_]))
+    smaller, _ = id_map.resize(3)
+    assert (held_by(smaller), smaller.evictions) == ({0: 0, 4: 1, 3: 2}, 2)
+    assert smaller.assign(encode_ids([9]))[0] == 2
+
+
+def test_waiting_ids_keep_their_counts_when_their_table_grows(native):
+    keys, assign = encode_ids(np.arange(600)), compiled_assign(native)
+    _, _, id_map = assign(IdMap(100, min_count=3), keys, np.full(600, True))
+    _, _, id_map = assign(id_map, keys, np.arange(600) % 2 == 0)
+    rows, _, _ = assign(id_map.resize(20_000)[0], keys, np.full(600, True))
+    assert (rows >= 0).tolist() == [True, False] * 300
+
+
+def test_removing_is_in_place(backend):
+    id_map = jax.eval_shape(lambda: IdMap(4_000_000, min_count=2))
+    remove = jax.jit(lambda id_map, keys: id_map.remove(keys), donate_argnums=0)
+    assert extra_bytes(compile_as_users_do(remove.lower(id_map, KEYS))) < 10_000
+
+
+def test_an_empty_map_lists_removes_and_resizes():
+    id_map, old_rows = IdMap(4).remove(encode_ids([])).remove(encode_ids(0)).resize(20)
+    assert held_by(id_map) == {} and old_rows.tolist() == [-1] * 20
+
+
+@pytest.mark.four_devices
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_map_on_a_mesh_stays_there(kind):
+    mesh = jax.make_mesh((4,), ("x",), (kind,))
+    keys = jax.device_put(encode_ids(np.arange(8) // 2), jax.NamedSharding(mesh, jax.P("x")))
+
+    @jax.jit
+    def fill(id_map, keys):
+        return id_map.assign(keys)[2].remove(keys // 2)
+
+    id_map, _ = fill(IdMap(8, min_count=2), keys).resize(40)
+    assert held_by(id_map).keys() == {2, 3}
+    for leaf in jax.tree.leaves(id_map):
+        assert leaf.sharding.is_fully_replicated and len(leaf.devices()) == 4
+
+
 @pytest.mark.kernels
 def test_a_large_map_has_the_same_bits_on_both_back_ends(native, monkeypatch):
     batches = random_ids(np.random.default_rng(0), 200_000)[zipf_batches(4, 30_000, 200_000)]
@@ -114,10 +223,7 @@ def test_ids_beyond_the_room_get_no_row_and_harm_none(backend):
 
 
 def test_the_clock_can_wrap(backend):
-    def late(path, leaf):
-        return jnp.uint32(2**32 - 3) if path[0].name == "clock" else leaf
-
-    id_map, rows = jax.tree.map_with_path(late, IdMap(3)), []
+    id_map, rows = with_clock(IdMap(3), 2**32 - 3), []
     for id_ in range(7):
         row, _, id_map = id_map.assign(encode_ids([id_]))
         rows += row.tolist()
@@ -209,6 +315,12 @@ def with_arrays_of(other):
         (lambda: IdMap(4).assign(KEYS, where=np.ones(3)), TypeError, "must be booleans"),
         (lambda: IdMap(4).assign(KEYS, where=KEYS > 0), ValueError, "one boolean an id"),
         (lambda: with_arrays_of(IdMap(99)).lookup(KEYS), ValueError, "that it was saved with"),
+        (lambda: with_arrays_of(IdMap(99)).resize(200), ValueError, "that it was saved with"),
+        (lambda: IdMap(4).remove([1]), TypeError, "not a list.*encode_ids"),
+        (lambda: IdMap(4).resize(0), ValueError, "capacity is 0"),
+        (lambda: IdMap(4).resize(4 * 1.5), TypeError, "must be an integer"),
+        (lambda: jax.jit(IdMap.items)(IdMap(4)), TypeError, "items was called under jit"),
+        (lambda: jax.jit(functools.partial(IdMap(4).resize, 8))(), TypeError, "resize was called"),
     ],
 )
 def test_misuse_is_named(call, error, message):
