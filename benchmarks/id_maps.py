@@ -11,9 +11,10 @@ import torch
 from jax import Array
 
 import jaxsparse
+import jaxsparse_torch
 from jaxsparse import IdMap, encode_ids
 
-from .jax_steps import LAZY, backend
+from .jax_steps import EPS, LAZY, RATE, backend
 from .measure import Contender
 from .workloads import Batch, Workload
 
@@ -127,6 +128,52 @@ def streaming(workload: Workload, batches: list[Batch], on: str, mapped: bool) -
 
     temporaries = memory.temp_size_in_bytes / (workload.ids * workload.width * 4)
     return Contender(step, None, prepare, temporaries=temporaries)
+
+
+def streaming_in_torch(
+    workload: Workload, batches: list[Batch], fused: bool, mapped: bool
+) -> Contender:
+    """Returns a contender that takes the step of `streaming` with the bridge, on the CPU.
+
+    Args:
+        workload: The size of the table.
+        batches: The rows of each batch, and its targets.
+        fused: Whether the optimizer is fused with the layer.
+        mapped: Whether the step is given raw ids, as in `streaming`. It then calls the map, and resets
+            the weights and the state of the fresh rows.
+    """
+    (capacity,), stream = workload.rows, _Stream([batch[0].ids for batch in batches])
+    table = torch.zeros(capacity + 1, workload.width)
+    bag = jaxsparse_torch.EmbeddingBag.from_pretrained(
+        table, freeze=False, mode="sum", padding_idx=capacity
+    )
+    optimizer = jaxsparse_torch.SparseAdam(bag.parameters(), lr=RATE, eps=EPS)
+    if fused:
+        optimizer.fuse(bag)
+    targets = [torch.tensor(batch[0].values) for batch in batches]
+    id_map, ids, expected = jaxsparse_torch.IdMap(capacity), torch.empty(0), None
+    for raw in (_raw_ids(2 * capacity, 1), *stream.old) if mapped else ():
+        id_map(torch.from_numpy(raw))
+
+    def prepare(i: int) -> None:
+        nonlocal ids, expected
+        if mapped:
+            given = int(id_map.size) + int(id_map.evictions)
+            assert expected in (None, given), "The step's new ids were not the planned ones."
+            expected = given + stream.counts[i]
+        ids = torch.tensor(stream.raw(i) if mapped else stream.rows[i], dtype=torch.int64)
+
+    def step(i: int) -> None:
+        rows = ids
+        if mapped:
+            rows, fresh = id_map(ids)
+            bag.weight.detach().index_fill_(0, fresh, 0.0)
+            optimizer.reset_rows(bag.weight, fresh)
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(bag(rows), targets[i], reduction="sum").backward()
+        optimizer.step()
+
+    return Contender(step, None, prepare)
 
 
 class _Stream:

@@ -8,14 +8,18 @@ from ._backend import (
     IDENTITY,
     MAX_ROWS,
     Entries,
+    Find,
+    Insert,
     Job,
     Rule,
     Slot,
     Step,
     coalesce,
     round_to,
+    run,
     widened,
 )
+from ._backend.hash_table import Inserted
 from ._backend.kernels.dlpack import FusedJob, HostRuntime, Lookup, Shares, has_kernel
 from ._backend.kernels.packing import pack_feature, pack_placement
 from ._backend.pages import prefer_huge_pages, share_huge_pages
@@ -33,6 +37,7 @@ from ._optim.sgd import MOMENTUM, NESTEROV_MOMENTUM
 from ._rows import SparseRows
 from ._rows.indices import count_rows
 from ._rows.regroup import regroup
+from ._tables import admission
 
 __all__ = [
     "ADAGRAD_EPS_OUTSIDE",
@@ -50,14 +55,18 @@ __all__ = [
     "ROWWISE_RMSPROP",
     "EmaWeights",
     "Entries",
+    "Find",
     "FusedJob",
     "HostRuntime",
+    "Insert",
+    "Inserted",
     "Job",
     "Lookup",
     "Rule",
     "Shares",
     "Slot",
     "Step",
+    "admission",
     "bias_corrections",
     "coalesce",
     "count_rows",
@@ -69,6 +78,7 @@ __all__ = [
     "regroup",
     "round_to",
     "row_state",
+    "run",
     "share_huge_pages",
     "skipped_steps",
     "sparse_rows_of",

@@ -16,6 +16,7 @@ if typing.TYPE_CHECKING:
     from ._embedding_bag import EmbeddingBag
     from ._exact_adamw import ExactAdamW
     from ._ftrl import Ftrl
+    from ._id_map import IdMap
     from ._operators import enable_sparse_clipping
     from ._optax import OptaxOptimizer
     from ._partial_rowwise_adam import PartialRowWiseAdam
@@ -34,6 +35,7 @@ _MODULES = {
     "_embedding_bag": ("EmbeddingBag",),
     "_exact_adamw": ("ExactAdamW",),
     "_ftrl": ("Ftrl",),
+    "_id_map": ("IdMap",),
     "_operators": ("enable_sparse_clipping",),
     "_optax": ("OptaxOptimizer",),
     "_partial_rowwise_adam": ("PartialRowWiseAdam",),
@@ -53,6 +55,7 @@ __all__ = [
     "EmbeddingBagCollection",
     "ExactAdamW",
     "Ftrl",
+    "IdMap",
     "OptaxOptimizer",
     "PartialRowWiseAdam",
     "RowWiseAdagrad",

@@ -62,8 +62,9 @@ DataDependentOutputException = fake_tensor.DataDependentOutputException
 # `backward(inputs=...)`. torch asks the same question before a reentrant checkpoint.
 accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
-# A module's own parameters. `nn.Module.__getattr__` costs a microsecond for each.
+# A module's own parameters and buffers. `nn.Module.__getattr__` costs a microsecond for each.
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 
 # What a tensor subclass needs if it only intercepts operators.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -129,6 +130,11 @@ def copy_parameters_last(module: nn.Module) -> None:
     Both visit a module's attributes in order, so this moves the parameters to the end.
     """
     vars(module)["_parameters"] = vars(module).pop("_parameters")
+
+
+def active_ddp_module() -> Any:
+    """Returns the `DistributedDataParallel` whose forward pass is running, or None."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
 
 
 def inner_tensors(wrapper: Any) -> list[object]:

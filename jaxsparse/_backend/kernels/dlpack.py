@@ -14,6 +14,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from ..hash_table import Find, Insert
 from ..rule import Step
 from . import cpu_backend, library, packing
 from .abi import MAX_STATES
@@ -218,6 +219,30 @@ class HostRuntime(NamedTuple):
         )
         return counts[:]
 
+    def find(self, task: Find, slots: HostTensor) -> None:
+        """Writes to the int32 tensor `slots` each key's hash slot, or -1. There may be no keys."""
+        capsules: list[object] = []
+        table = task.table
+        addresses = self._addresses((table.keys, table.stamps, task.keys, slots), capsules)
+        self._run(_entry_point("find", 4, 1), *addresses, table.capacity)
+
+    def insert(self, task: Insert, slots: HostTensor, fresh: HostTensor) -> int:
+        """Gives keys their hash slots, changing the task's table in place. There may be no keys.
+
+        Args:
+            task: The table and the keys.
+            slots: Receives `Inserted.slots`, in int32.
+            fresh: Receives `Inserted.fresh`, in int32.
+
+        Returns:
+            The number of keys that were evicted.
+        """
+        capsules: list[object] = []
+        table = task.table
+        tensors = table.keys, table.stamps, task.keys, task.wanted, slots, fresh
+        addresses = self._addresses(tensors, capsules)
+        return self._run(_entry_point("insert", 6, 2), *addresses, table.capacity, int(task.stamp))
+
     def _addresses(self, tensors: Sequence[HostTensor | None], capsules: list[object]) -> list[int]:
         """Returns the address of each tensor's DLTensor, which is valid while `capsules` lives."""
         addresses, to_dlpack = [], self.to_dlpack
@@ -229,7 +254,7 @@ class HostRuntime(NamedTuple):
                 addresses.append(_address(capsule, b"dltensor"))
         return addresses
 
-    def _run(self, function: Callable[..., int], *arguments: object) -> None:
+    def _run(self, function: Callable[..., int], *arguments: object) -> int:
         status = function(*arguments, self.parallel_for, self.threads())
         if status == _INDEX_OUTSIDE:
             raise IndexError("An index lies outside its table.")
@@ -237,6 +262,7 @@ class HostRuntime(NamedTuple):
             raise ValueError("The offsets do not rise from 0 to at most the number of ids.")
         if status == _NO_MEMORY:
             raise MemoryError("There is no memory to sort the ids in. Use a smaller batch.")
+        return status
 
 
 @functools.cache
