@@ -200,7 +200,7 @@ class IdMap:
                 "since each id can take only one of 32 rows. Give the map more room, as in "
                 f"resize({roomy})."
             )
-        like = self._whole_arrays()["keys"]
+        like = self._whole_arrays()["clock"]  # The sharding of a scalar suits arrays of any rank.
         # A map that is not committed to a device stays free to follow a sharded table.
         place = like.sharding if like.committed else None
         leaves = (_backend.on_huge_pages(jnp.array(x, device=place)) for x in arrays.values())
