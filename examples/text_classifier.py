@@ -18,6 +18,12 @@ from common import text_task
 from common.text_task import LEARNING_RATE, ROWS, WIDTH, Split, Task
 
 Params = dict[str, Array]
+# Each optimizer, with its first learning rate. Adam's state is twice the table, and row-wise RMSprop's
+# is 8 bytes a row. RMSprop's rate was chosen on the validation split of CLINC150.
+OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]] = {
+    "adam": (jaxsparse.adam, LEARNING_RATE),
+    "rowwise_rmsprop": (jaxsparse.rowwise_rmsprop, 3 * LEARNING_RATE),
+}
 
 
 def initial(classes: int, rows: int = ROWS) -> Params:
@@ -53,10 +59,11 @@ def make_step(tx: optax.GradientTransformation, grad: Callable[..., Any]) -> Cal
     return step
 
 
-def train(task: Task) -> tuple[list[float], float]:
+def train(task: Task, optimizer: str = "adam") -> tuple[list[float], float]:
     """Returns the held-out accuracy after each epoch, and the median seconds per step."""
-    rate = optax.linear_schedule(LEARNING_RATE, 0, task.epochs * task.steps_per_epoch)
-    tx = optax.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.adam(rate))
+    build, first_rate = OPTIMIZERS[optimizer]
+    rate = optax.linear_schedule(first_rate, 0, task.epochs * task.steps_per_epoch)
+    tx = optax.chain(jaxsparse.clip_by_global_norm(1.0), build(rate))
     step, params = make_step(tx, jaxsparse.grad), initial(task.classes)
     state, curve, seconds = tx.init(params), [], []
     with tqdm(total=task.epochs * task.steps_per_epoch, unit="step") as bar:
@@ -84,15 +91,20 @@ def time_dense_steps(task: Task) -> float:
 
 
 def main() -> None:
-    task = text_task.from_command_line(__doc__, "out/text_classifier.png")
-    curve, lazy = train(task)
+    parser = text_task.command_line(__doc__, "out/text_classifier.png")
+    parser.add_argument(
+        "--optimizer", choices=OPTIMIZERS, default="adam", help="default: %(default)s"
+    )
+    args, corpus, names = text_task.read(parser)
+    task = text_task.make_task(args, corpus, names)
+    curve, lazy = train(task, args.optimizer)
     dense = time_dense_steps(task)
     print(f"held-out accuracy: {curve[-1]:.1%}")
     print(f"back end: {jaxsparse.cpu_backend()}, on {jax.default_backend()}")
     print(
         f"a step: {lazy * 1e3:.2f} ms; with dense optax.adam: {dense * 1e3:.0f} ms ({dense / lazy:.0f}x)"
     )
-    text_task.save_plot({"jaxsparse.adam": curve}, task.plot)
+    text_task.save_plot({f"jaxsparse.{args.optimizer}": curve}, task.plot)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,11 @@ def from_command_line(
     Returns:
         The task to train on.
     """
-    args, corpus, names = read(command_line(description, plot), argv)
+    return make_task(*read(command_line(description, plot), argv))
+
+
+def make_task(args: argparse.Namespace, corpus: text_files.Corpus, names: list[str]) -> Task:
+    """Encodes the corpus, and returns the task to train on. The arguments are the result of `read`."""
     train, test = (_encode(split, names) for split in corpus)
     return Task(train, test, len(names), args.epochs, args.plot)
 

@@ -12,6 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+import jaxsparse
 import knowledge_graph
 from common import text_task
 from common.triples import Graph
@@ -51,6 +52,14 @@ def test_a_text_classifier_learns_and_plots(
     monkeypatch.setattr(text_task, "ROWS", 2**12)
     assert "100.0%" in run(f"examples/{script}.py", *reviews, "--epochs", epochs)
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_classifier_trains_with_the_chosen_optimizer(reviews, run_here, monkeypatch):
+    rule, built = jaxsparse.rowwise_rmsprop, []
+    monkeypatch.setattr(jaxsparse, "rowwise_rmsprop", lambda rate: built.append(rate) or rule(rate))
+    monkeypatch.setattr(text_task, "ROWS", 2**12)
+    output = run_here("examples/text_classifier.py", *reviews, "--optimizer", "rowwise_rmsprop")
+    assert "100.0%" in output and len(built) == 1
 
 
 def test_a_resumed_stream_ends_with_the_same_bits(reviews, tmp_path, run_here):
