@@ -3,13 +3,9 @@
 import pathlib
 import re
 import sysconfig
-from typing import NamedTuple
-
-import numpy as np
-from scipy.sparse import csr_array
 
 from common import tables
-from common.tables import DataError, Row
+from common.tables import Row
 
 USER_NAMES = (
     "user",
@@ -35,36 +31,6 @@ ITEM_NAMES = (
     "isbn",
 )
 OTHER_NAMES = ("rating", "score", "count", "timestamp", "time", "date")
-FEWEST_ITEMS = 3  # One to hold out, one to predict in training, and one to predict it from.
-
-
-class Interactions(NamedTuple):
-    """Holds two boolean matrices, each with a row for each user and a column for each item."""
-
-    train: csr_array
-    test: csr_array
-
-
-def load(
-    path: pathlib.Path | None, user_column: str | None = None, item_column: str | None = None
-) -> Interactions:
-    """Reads interactions, and holds out some of each user's items for testing.
-
-    Args:
-        path: A table with a row for each use, or LightGCN's lists. None reads Python's standard library.
-        user_column: The name of the column of users, if it is not in `USER_NAMES`.
-        item_column: The name of the column of items, if it is not in `ITEM_NAMES`.
-
-    Returns:
-        The interactions of the users who have at least `FEWEST_ITEMS` distinct items.
-
-    Raises:
-        DataError: If the file cannot be read, or has no such user.
-    """
-    if path is None:
-        return _split(standard_library())
-    with tables.blaming(path):
-        return _split(read(path, user_column, item_column))
 
 
 def standard_library() -> list[list[str]]:
@@ -108,33 +74,3 @@ def _unnamed_columns(path: pathlib.Path, rows: list[Row]) -> list[Row]:
         "in a header, and pass --user-column and --item-column",
     )
     return tables.select(rows, (user, item), max((len(cells) for _, cells in rows), default=0) + 1)
-
-
-def _split(pairs: list[list[str]]) -> Interactions:
-    """Holds out a random fifth of each user's distinct items, and at least one."""
-    users, items = (_numbered([pair[i] for pair in pairs]) for i in (0, 1))
-    shape = users.max(initial=0) + 1, items.max(initial=0) + 1
-    used = csr_array((np.ones(len(pairs), bool), (users, items)), shape=shape)
-    used = used[np.diff(used.indptr) >= FEWEST_ITEMS]
-    if used.nnz == 0:
-        raise DataError(
-            f"no user has {FEWEST_ITEMS} distinct items. Give a row for each use, with the user's id and "
-            "the item's, separated by a comma or a tab. Lists of each user's items, as LightGCN has "
-            "them, are recognised only if they hold numbers and differ in length."
-        )
-    used = used[:, np.unique(used.indices)]
-    sizes = np.diff(used.indptr)
-    owners = np.repeat(np.arange(len(sizes)), sizes)
-    shuffled = used.indices[np.lexsort((np.random.default_rng(0).random(used.nnz), owners))]
-    held_out = np.arange(used.nnz) - used.indptr[owners] < np.maximum(sizes // 5, 1)[owners]
-    train, test = (
-        csr_array((kept[kept], (owners[kept], shuffled[kept])), shape=used.shape)
-        for kept in (~held_out, held_out)
-    )
-    return Interactions(train, test)
-
-
-def _numbered(names: list[str]) -> np.ndarray:
-    """Numbers the names from 0, in the order in which they first appear."""
-    numbers: dict[str, int] = {}
-    return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int32)

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from common import interactions, text_files, triples
+from common import catalog, interactions, text_files, triples
 from common.tables import DataError
 
 EXAMPLES = [
@@ -297,7 +297,7 @@ def test_lightgcn_lists_are_read_or_named(tmp_path, capsys):
     # Lists of one length could as well be numbered rows of user, item and rating.
     (tmp_path / "train.txt").write_text("7 11 12 13\n8 11 12 13\n")
     with pytest.raises(DataError, match="LightGCN"):
-        interactions.load(tmp_path / "train.txt")
+        catalog.load(tmp_path / "train.txt")
 
 
 @pytest.mark.parametrize(
