@@ -35,7 +35,19 @@ from ._optim import (
     sgd,
 )
 from ._rows import SparseRows, is_sparse, pmean, psum, sparse_mask
-from ._tables import IdMap, encode_ids, freeze_rows, grow, reset_rows, select_rows
+from ._tables import (
+    IdMap,
+    apply_changes,
+    averaged_params,
+    encode_ids,
+    freeze_rows,
+    grow,
+    reset_rows,
+    select_rows,
+    take_changes,
+    track_average,
+    track_changes,
+)
 
 __version__ = "0.2.0"
 
@@ -47,8 +59,10 @@ __all__ = [
     "adam",
     "adamw",
     "add_decayed_weights",
+    "apply_changes",
     "apply_gradients",
     "apply_updates",
+    "averaged_params",
     "catch_up",
     "chain",
     "check_step",
@@ -78,6 +92,9 @@ __all__ = [
     "select_rows",
     "sgd",
     "sparse_mask",
+    "take_changes",
+    "track_average",
+    "track_changes",
     "value_and_grad",
 ]
 

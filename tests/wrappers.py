@@ -167,6 +167,7 @@ def _injected(tx):
     return optax.inject_hyperparams(build)(_schedule)
 
 
+_NOT_LAZY = {"exact_adamw": "cannot be used with exact_adamw"}
 WRAPPERS = {
     "MultiSteps": Wrapper(lambda tx: jaxsparse.MultiSteps(tx, K, slots=SLOTS), _accumulated),
     "apply_if_finite": Wrapper(lambda tx: optax.apply_if_finite(tx, 3), _if_finite),
@@ -188,6 +189,8 @@ WRAPPERS = {
         lambda tx: jaxsparse.freeze_rows(tx, {"head": None, "other": None, "table": FROZEN}),
         _after(_without_frozen),
     ),
+    "track_average": Wrapper(lambda tx: jaxsparse.track_average(tx, 0.9), refuses=_NOT_LAZY),
+    "track_changes": Wrapper(jaxsparse.track_changes, refuses=_NOT_LAZY),
     "chain": Wrapper(
         lambda tx: jaxsparse.chain(optax.clip(0.8), tx),
         _after(lambda _, grad, touched, count: (np.clip(grad, -0.8, 0.8), touched)),

@@ -56,12 +56,15 @@ class FusedResult(NamedTuple):
         new: That table plus the update.
         seed: The seed with which the sum was rounded stochastically, or None for the nearest value.
         trace: Identifies the JAX trace in which the sum was made.
+        ids: The rows that were written, as the gradient listed them. Reading these, unlike reading
+            the update's own ids, does not keep the step from being fused.
     """
 
     old: Array
     new: Array
     seed: Array | None
     trace: object
+    ids: Array
 
     def stands_for(self, table: Array, seed: Array | None) -> bool:
         """Says whether `new` may be used as the sum of `table` and the update, rounded with `seed`.
@@ -129,9 +132,9 @@ def step_with_fused_results(
     updates, new_tables, states = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
     trace = get_opaque_trace_state()
     return [
-        (Result(update, state), FusedResult(old, new, seed, trace))
-        for update, state, old, new, seed in zip(
-            updates, states, tables, new_tables, seeds, strict=True
+        (Result(update, state), FusedResult(old, new, seed, trace, job.grad.ids))
+        for job, update, state, old, new, seed in zip(
+            jobs, updates, states, tables, new_tables, seeds, strict=True
         )
     ]
 

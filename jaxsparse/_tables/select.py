@@ -20,6 +20,7 @@ from .._rows.indices import as_integers, check_range, count_rows, narrow
 from .._rows.row_masks import as_mask
 from .._types import Params, State, Tree, TreeDef
 from .leaves import ChosenTable, check_order, chosen_tables, rows_of_values
+from .tracking.changes import paths_of_marks
 
 
 def select_rows(
@@ -70,10 +71,13 @@ def select_rows(
             state = _with_waiting_gradients_moved(state, table, ids[i])
         params = structure.unflatten(weights)
         leaves, structure = jax.tree.flatten(state)
-        fresh = FreshState(tx, params)
+        fresh, marks = FreshState(tx, params), paths_of_marks(state)
         for array in arrays:
             old, at = jnp.asarray(leaves[array.place]), ids[array.table]
-            new = fresh.at(array, (jnp.arange(len(at), dtype=jnp.int32),))
+            positions = jnp.arange(len(at), dtype=jnp.int32)
+            new = fresh.at(array, (positions,))
+            if array.path in marks:  # For `track_changes`, a row that moves is a new row.
+                at = jnp.where(at == positions, at, -1)
             if array.records_of:
                 old, new = array.records_of.grow_rows(old, new)
             leaves[array.place] = _backend.selected(old, at, new)

@@ -20,6 +20,7 @@ from tests.helpers import (
     zipf_batches,
 )
 from tests.sharding.test_sharding import KINDS, LAYOUTS, OPTIMIZERS
+from tests.tables.tracking import as_float64, blend, both
 
 pytestmark = pytest.mark.four_devices
 
@@ -74,8 +75,11 @@ def test_rows_come_and_go_as_on_one_device(backend, kind, layout, name, is_curre
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_a_sharded_streaming_step_is_in_place(kind):
-    mesh, tx = jax.make_mesh((2, 2), ("x", "y"), KINDS[kind]), OPTIMIZERS["exact"]
+@pytest.mark.parametrize(
+    "tx", [OPTIMIZERS["exact"], both(jaxsparse.adam(0.1))], ids=["exact", "tracked"]
+)
+def test_a_sharded_streaming_step_is_in_place(kind, tx):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), KINDS[kind])
 
     def placed(x):
         spec = P(("x", "y")) if x.shape[:1] == (1_000_000,) else P()
@@ -89,3 +93,38 @@ def test_a_sharded_streaming_step_is_in_place(kind):
     with jax.set_mesh(mesh):
         compiled = compile_as_users_do(streaming_step(tx).lower(*operands))
     assert extra_bytes(compiled) < TABLE_BYTES / 200
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "layout", "is_current"),
+    [
+        ("native", "auto", "rows", False),
+        ("native", "explicit", "both", False),
+        ("xla", "mixed", "both", True),
+    ],
+    indirect=["backend"],
+)
+def test_the_trackers_follow_a_sharded_table(backend, kind, layout, is_current):
+    mesh, tx = jax.make_mesh((2, 2), ("x", "y"), KINDS[kind]), both(OPTIMIZERS["rowwise_adagrad"])
+    sharding = NamedSharding(mesh, LAYOUTS[layout])
+
+    def step(table, state, ids):
+        grad = jaxsparse.grad(lambda t: (jaxsparse.embedding_bag(t, ids) ** 2).sum())(table)
+        return jaxsparse.apply_gradients(tx, grad, state, table)
+
+    with jax.set_mesh(mesh) if is_current else contextlib.nullcontext():
+        table, other = (jax.device_put(normal(0, rows, 4), sharding) for rows in (12, 4))
+        state, restored, average = tx.init(table), (other, tx.init(other)), as_float64(table)
+        step = jax.jit(step, donate_argnums=(0, 1))
+        for ids in [1, 7, 7], [2, -1, 11], [7, 0, 2]:
+            table, state = step(table, state, np.int32([ids]))
+            average = blend(average, table)
+            changes, state = jaxsparse.take_changes(tx, table, state)
+            restored = jaxsparse.apply_changes(tx, *restored, changes)
+        found = jaxsparse.averaged_params(table, state)
+    assert changes["rows_0"].tolist() == [0, 2, 7]
+    assert_close(found, average)
+    assert_same_bits(restored, (table, state))
+    assert found.sharding.is_equivalent_to(sharding, 2)
+    for new, old in zip(*map(jax.tree.leaves, (restored, (table, state))), strict=True):
+        assert new.ndim == 0 or new.sharding.is_equivalent_to(old.sharding, new.ndim)

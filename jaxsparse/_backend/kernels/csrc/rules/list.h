@@ -3,6 +3,7 @@
 
 #include <tuple>
 
+#include "rules/average.h"
 #include "rules/exact.h"
 #include "rules/lazy.h"
 
@@ -24,6 +25,7 @@ using RuleList = std::tuple<
     PartialRowwiseAdam<T>,
     RowwiseRmsprop<T>,
     Ftrl<T>,
+    CatchUpAverage<T>,
     CatchUp<T>,
     ExactAdamW<T>>;
 // clang-format on
