@@ -153,7 +153,6 @@ def averaged_params(params: Params, state: State) -> Params:
     """Returns the moving average of the weights that `track_average` keeps.
 
     This makes a pass over every table, so call it to evaluate or to export, and not in each step.
-    See `track_average` for an example.
 
     Args:
         params: The present parameters.
@@ -163,6 +162,11 @@ def averaged_params(params: Params, state: State) -> Params:
     Returns:
         A tree like `params`, with the same dtypes. A parameter that `optax.partition` or
         `optax.masked` keeps from the tracker is returned as it is.
+
+    >>> tx, bias = jaxsparse.track_average(jaxsparse.sgd(1.0), 0.75), jnp.ones(1)
+    >>> bias, state = jaxsparse.apply_gradients(tx, jnp.ones(1), tx.init(bias), bias)
+    >>> bias.item(), jaxsparse.averaged_params(bias, state).round(2).item()
+    (0.0, 0.75)
     """
     structure: TreeDef
     given, structure = jax.tree.flatten(params, is_leaf=is_leaf)

@@ -66,15 +66,10 @@ def track_changes(tx: optax.GradientTransformation) -> SparseTransformation:
         The wrapped transformation.
 
     >>> tx, table = jaxsparse.track_changes(jaxsparse.sgd(1.0)), jnp.ones(3)
-    >>> everything, state = jaxsparse.take_changes(tx, table, tx.init(table))
-    >>> grad = jaxsparse.SparseRows([1], [5.0], (3,))
-    >>> table, state = jaxsparse.apply_gradients(tx, grad, state, table)
-    >>> one_row, state = jaxsparse.take_changes(tx, table, state)
-    >>> restored = jnp.zeros(1), tx.init(jnp.zeros(1))
-    >>> for changes in everything, one_row:
-    ...     restored = jaxsparse.apply_changes(tx, *restored, changes)
-    >>> restored[0].tolist()
-    [1.0, -4.0, 1.0]
+    >>> _, state = jaxsparse.take_changes(tx, table, tx.init(table))
+    >>> _, state = tx.update(jaxsparse.SparseRows([1], [5.0], (3,)), state, table)
+    >>> state.unchanged.tolist()
+    [True, False, True]
     """
     inner = trackable(tx, "track_changes")
 

@@ -45,7 +45,7 @@ def take_changes(
 
     A set of changes has the changed rows of each table with their state, and the whole of all else,
     such as dense layers and counts. Nothing of a table's size is copied unless all its rows have
-    changed. Call this outside jit. See `track_changes` for an example.
+    changed. Call this outside jit.
 
     Args:
         tx: The transformation, which holds `track_changes`.
@@ -57,6 +57,12 @@ def take_changes(
         run, so training may go on while they are saved. orbax restores them without a template. Carry
         on with the new state, in which no row has changed. If saving fails, carry on with the old
         state instead, and the next set has these rows too.
+
+    >>> tx, table = jaxsparse.track_changes(jaxsparse.adam(0.1)), jnp.ones((1000, 8))
+    >>> first, state = jaxsparse.take_changes(tx, table, tx.init(table))
+    >>> second, state = jaxsparse.take_changes(tx, table, state)
+    >>> [sum(x.nbytes for x in changes.values()) // 1000 for changes in (first, second)]
+    [96, 0]
     """
     trackers = _checked_trackers("take_changes(tx, params, state)", tx, params, state)
     rows, tables = _changed_rows(tx, params, state, trackers)
@@ -82,7 +88,7 @@ def apply_changes(
     Apply a run's sets in order, starting with its first. The weights are then the run's to the bit,
     and training resumes alike. A table takes on the length that it had, and stays sharded as the
     given one is. The arguments are left as they are, so each call copies the tables that changed.
-    Call this outside jit. See `track_changes` for an example.
+    Call this outside jit.
 
     Args:
         tx: The transformation, which holds `track_changes`.
@@ -97,6 +103,17 @@ def apply_changes(
     Raises:
         ValueError: If the set is damaged, out of order or of another run, or if it is for another
             tree, optimizer, width or dtype.
+
+    >>> tx, table = jaxsparse.track_changes(jaxsparse.sgd(1.0)), jnp.ones(3)
+    >>> everything, state = jaxsparse.take_changes(tx, table, tx.init(table))
+    >>> grad = jaxsparse.SparseRows([1], [5.0], (3,))
+    >>> table, state = jaxsparse.apply_gradients(tx, grad, state, table)
+    >>> one_row, state = jaxsparse.take_changes(tx, table, state)
+    >>> restored = jnp.zeros(1), tx.init(jnp.zeros(1))
+    >>> for changes in everything, one_row:
+    ...     restored = jaxsparse.apply_changes(tx, *restored, changes)
+    >>> restored[0].tolist()
+    [1.0, -4.0, 1.0]
     """
     trackers = _checked_trackers("apply_changes(tx, params, state, changes)", tx, params, state)
     header, arrays = change_set.unpack(changes)
