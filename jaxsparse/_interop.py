@@ -38,11 +38,13 @@ from ._rows import SparseRows
 from ._rows.indices import count_rows
 from ._rows.regroup import regroup
 from ._tables import admission
+from ._tables.tracking.average import CATCH_UP_AVERAGE, average_step, log_of_decay
 
 __all__ = [
     "ADAGRAD_EPS_OUTSIDE",
     "ADAM",
     "AMSGRAD",
+    "CATCH_UP_AVERAGE",
     "EXACT_ADAMW",
     "FTRL",
     "IDENTITY",
@@ -67,11 +69,13 @@ __all__ = [
     "Slot",
     "Step",
     "admission",
+    "average_step",
     "bias_corrections",
     "coalesce",
     "count_rows",
     "entries_of",
     "has_kernel",
+    "log_of_decay",
     "pack_feature",
     "pack_placement",
     "prefer_huge_pages",

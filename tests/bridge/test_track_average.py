@@ -9,7 +9,7 @@ from torch import nn
 
 import jaxsparse_torch as ours
 from tests.bridge import layers
-from tests.bridge.helpers import assert_close, assert_equal, coo, step, table
+from tests.bridge.helpers import assert_close, assert_equal, coo, snapshot, step, table
 from tests.bridge.tracking import DenseAverage, Run, assert_same, each_run, through_a_file
 
 
@@ -36,15 +36,19 @@ def test_tracking_leaves_the_weights_as_they_would_be():
     assert_equal(run.train(0, 9).weights(), Run().train(0, 5, 0, 9).weights())
 
 
-@pytest.mark.parametrize("decay", [0.999, 0.9999])
-def test_the_average_holds_over_two_thousand_steps_with_long_gaps(decay):
+@pytest.mark.parametrize(
+    ("backend", "decay"), [("native", 0.999), ("xla", 0.9999)], indirect=["backend"]
+)
+def test_the_average_holds_over_two_thousand_steps_with_long_gaps(backend, decay):
     param = table(6, 4)
     optimizer, dense = ours.SparseAdam([param], lr=0.05), DenseAverage([param], decay)
     optimizer.track_average(decay)
     rare = {3: coo([1, 2, 2], 1, param), 1200: coo([1, 3], 1, param), 1999: coo([2], 1, param)}
     usual = coo([0], 1, param), coo([0], -1, param)
+    period = 1 if backend == "native" else 20  # A step through XLA takes milliseconds.
     for count in range(2000):
-        step(optimizer, param, rare.get(count, usual[count // 50 % 2]))
+        grad = None if count % period else usual[count // 300 % 2]
+        step(optimizer, param, rare.get(count, grad))
         dense.update()
     with optimizer.averaged():
         assert (param - dense.values[0]).abs().max() < 1e-4
@@ -85,15 +89,28 @@ def test_the_average_of_half_precision_is_kept_in_float32(dtype):
         assert_equal(param.detach()[:, 0], torch.tensor([2 - 0.9999**200, 1], dtype=dtype))
 
 
+def test_a_table_in_another_memory_order_or_dtype_is_followed():
+    param = nn.Parameter(table(4, 10).detach().T)
+    optimizer, dense = ours.SGD([param], lr=0.5), DenseAverage([param])
+    optimizer.track_average(0.75)
+    for row, dtype in zip([1, 2, 1], [torch.float32, torch.float32, torch.float64], strict=True):
+        param.grad, param.data = None, param.data.to(dtype)
+        step(optimizer, param, coo([row], 1, param))
+        dense.update()
+    dense.check(optimizer)
+
+
 def test_a_fused_collection_is_averaged_and_stays_fused(native):
-    bags, optimizer = layers.fused()
+    (bags, optimizer), (others, untracked) = layers.fused(), layers.fused()
     optimizer.track_average(0.75)
     dense = DenseAverage(bags.parameters())
     for seed in range(4):
-        optimizer.zero_grad()
-        layers.backward(bags, seed)
-        layers.backward(bags, seed + 9)
-        optimizer.step()
+        for model, stepper in (bags, optimizer), (others, untracked):
+            stepper.zero_grad()
+            layers.backward(model, seed)
+            layers.backward(model, seed + 9)
+            stepper.step()
+        assert_equal(snapshot(optimizer), snapshot(untracked))
         assert all(param.grad.factored.parts for param in bags.parameters())
         dense.update()
         dense.check(optimizer)
@@ -261,7 +278,7 @@ def test_mistakes_are_refused():
     with pytest.raises(RuntimeError, match="Call optimizer.track_average first"):
         optimizer.averaged().__enter__()
     for decay in -0.1, 1, float("nan"):
-        with pytest.raises(ValueError, match="Invalid decay"):
+        with pytest.raises(ValueError, match="must be at least 0 and below 1"):
             optimizer.track_average(decay)
     with pytest.raises(TypeError, match="decay is a function"):
         optimizer.track_average(lambda count: 0.9)

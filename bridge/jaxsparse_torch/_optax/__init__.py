@@ -241,7 +241,7 @@ def _announce(
     """
     if update is not None:
         rows = on_host(update.indices)[0] if isinstance(update, CooGrad) else None
-        trackers.before_writing(param, rows)
+        trackers.before_writing([(param, rows)])
     if trackers.changes is not None and (is_new or param.grad is not None):
         trackers.changes.mark(param, None if is_new else gradient_rows(param))
 

@@ -63,7 +63,7 @@ class Changes:
         if rows is None:
             self._marks.pop(param, None)
         elif (marks := self._marks_of(param)) is not None:
-            marks[rows] = True
+            marks[rows if isinstance(rows, np.ndarray) else rows.listed_ids()] = True
 
     def changed_rows(self, param: Tensor) -> Tensor | None:
         """Returns the ids of a parameter's changed rows in rising order, or None if all have changed."""

@@ -184,7 +184,7 @@ def _plan_average(
         if entry["average"] is None:
             continue
         if old is None or param not in old.arrays or entry["rows"] is None:
-            arrays = RowAverages.empty(as_rows(param))
+            arrays = RowAverages.empty(param)
         else:
             arrays = old.arrays_of(param)
         arrays = average.arrays[param] = arrays.with_length(_length(entry))

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._convert import to_torch
-from .._engine.pending import PendingGrad
+from .._engine.pending import FactoredGrad, PendingGrad
 from .._optimizer.state import on_huge_pages
 from .._tensors.checks import ID_DTYPES, readable
 from .._tensors.gradients import CooGrad, plain
 
-# Rows of one table, which may repeat and have -1 for padding. None stands for all rows.
-Rows = np.ndarray | None
+# Rows of one table: ids that may repeat, or the rows that a fused gradient touches, or None for all.
+Rows = np.ndarray | FactoredGrad | None
 
 
 class RowArray(NamedTuple):
@@ -61,7 +61,7 @@ def gradient_rows(param: Tensor) -> Rows:
     grad = param.grad
     assert grad is not None
     if type(grad) is PendingGrad and grad.factored.parts and grad.factored.shape == param.shape:
-        return grad.factored.listed_ids()  # The lookup has checked these.
+        return grad.factored  # The lookup has checked its ids.
     if not isinstance(entries := plain(grad), CooGrad) or not param.dim():
         return None
     ids = on_host(readable(entries.indices, "A sparse gradient's list of ids", ID_DTYPES))[0]

@@ -55,8 +55,7 @@ class Trackers:
             step: Takes the optimizer's step.
         """
         self.refuse_while_averaged("step")
-        for param, ids in list(rows):
-            self.before_writing(param, ids)
+        self.before_writing(list(rows))
         self.is_stepping = True
         try:
             step()
@@ -65,14 +64,15 @@ class Trackers:
         if self.average is not None:
             self.average.count += 1
 
-    def before_writing(self, param: Tensor, ids: Rows) -> None:
-        """Prepares for a write to the rows `ids` of `param`, which must be inside the table."""
+    def before_writing(self, touched: Sequence[tuple[Tensor, Rows]]) -> None:
+        """Prepares for a write to some rows of each parameter, which must be inside their table."""
         if self.changes is not None:
-            self.changes.mark(param, ids)
+            for param, rows in touched:
+                self.changes.mark(param, rows)
         if self.average is not None:
-            _check_parameter(param, "track_average")  # Its group may have been added since.
-            check_storage(param, "A parameter")
-            self.average.catch_up(param, ids)
+            for param, _ in touched:  # A group may have been added since `track_average`.
+                _check_parameter(param, "track_average")
+            self.average.catch_up(touched)
 
     def reset_rows(
         self, optimizer: Optimizer, param: Tensor, ids: Tensor, reset: Callable[[], None]

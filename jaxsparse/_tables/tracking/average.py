@@ -122,7 +122,7 @@ def track_average(tx: optax.GradientTransformation, decay: float) -> SparseTrans
     >>> jaxsparse.averaged_params(table, state).round(2).tolist()
     [0.25, 0.5]
     """
-    inner, log_decay = trackable(tx, "track_average"), _log_of(decay)
+    inner, log_decay = trackable(tx, "track_average"), log_of_decay(decay)
 
     def init(params: Params) -> TrackAverageState:
         return TrackAverageState(
@@ -185,12 +185,13 @@ def averaged_params(params: Params, state: State) -> Params:
                     "belongs to, and add rows only with jaxsparse.grow."
                 )
             if jnp.issubdtype(average.dtype, jnp.inexact):
-                new = _present(_step_of(tracker), stored(given[i]), average, steps)
+                step = average_step(tracker.log_decay, tracker.count)
+                new = _present(step, stored(given[i]), average, steps)
                 leaves[i] = with_data(given[i], new) if is_bcoo(given[i]) else new
     return structure.unflatten(leaves)
 
 
-def _log_of(decay: float) -> float:
+def log_of_decay(decay: float) -> float:
     """Returns the logarithm of the user's decay, or raises unless that is a constant in [0, 1)."""
     if callable(decay) or is_traced(decay):
         raise TypeError(
@@ -202,11 +203,11 @@ def _log_of(decay: float) -> float:
     return math.log(decay) if decay else _LOG_OF_ZERO
 
 
-def _step_of(state: TrackAverageState) -> Step:
-    """Returns the step that brings rows up to the present."""
+def average_step(log_decay: Array | float, count: Array | int) -> Step:
+    """Returns the step that brings rows up to the present, which is after `count` steps."""
     # Hyperparameters travel as floats, which hold each half of the count exactly.
-    count = state.count >> 16, state.count & 0xFFFF
-    return Step(CATCH_UP_AVERAGE, {"log_decay": state.log_decay, "count": count})
+    halves = count >> 16, count & 0xFFFF
+    return Step(CATCH_UP_AVERAGE, {"log_decay": log_decay, "count": halves})
 
 
 @jax.jit
@@ -251,7 +252,7 @@ def _catch_up(
     Returns:
         `tree`, whose chosen sparse leaves now depend on the catch-up, and the new state.
     """
-    flat, step, jobs = Gradients(tree), _step_of(state), {}
+    flat, step, jobs = Gradients(tree), average_step(state.log_decay, state.count), {}
     weights = [stored(x) for x in flat.align(params, "parameter")]
     averages, counts = flat.align(state.average, "state"), flat.align(state.row_count, "state")
     leaves = jax.tree.leaves(tree, is_leaf=is_leaf)
