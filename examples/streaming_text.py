@@ -1,8 +1,12 @@
-"""Trains the text classifier on raw n-grams, which get rows as they arrive. Resumes from checkpoints."""
+"""Trains the text classifier on raw n-grams, which get rows as they arrive.
+
+The table doubles whenever it fills. Each epoch saves the rows that it changed, and a run resumes from
+those checkpoints.
+"""
 
 import functools
 import pathlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,10 +21,11 @@ from common.text_files import Example
 from common.text_task import LEARNING_RATE, Split
 from text_classifier import Params
 
+FULL = 0.8  # Up to this share of its capacity, a map evicts next to no ids.
+
 # With one count for all rows, a row that turns up late would take too large a first step.
-tx = optax.chain(
-    jaxsparse.clip_by_global_norm(1.0), jaxsparse.adam(LEARNING_RATE, per_row_count=True)
-)
+adam = jaxsparse.adam(LEARNING_RATE, per_row_count=True)
+tx = jaxsparse.track_changes(optax.chain(jaxsparse.clip_by_global_norm(1.0), adam))
 
 
 class Texts(NamedTuple):
@@ -32,7 +37,7 @@ class Texts(NamedTuple):
 
 
 class Model(NamedTuple):
-    """Holds everything that a step changes, which is also what a checkpoint saves."""
+    """Holds everything that a step changes."""
 
     params: Params
     state: optax.OptState
@@ -65,10 +70,24 @@ def step(model: Model, batch: Texts) -> Model:
     return Model(optax.apply_updates(params, updates), state, id_map)
 
 
-def train_epoch(model: Model, texts: Texts, epoch: int) -> Model:
+def with_room_for(model: Model, count: int, max_rows: int) -> Model:
+    """Doubles the map and the table until `count` more n-grams fit, but not beyond `max_rows`."""
+    rows = model.id_map.capacity
+    while rows < max_rows and int(model.id_map.size) + count > FULL * rows:
+        rows *= 2
+    rows = min(rows, max_rows)
+    if rows < 1.5 * model.id_map.capacity:  # A map that grows by less may have no room for its ids.
+        return model
+    id_map, old_rows = model.id_map.resize(rows)
+    moved = {"table": old_rows, "head": None, "bias": None}
+    return Model(*jaxsparse.select_rows(tx, model.params, model.state, moved), id_map)
+
+
+def train_epoch(model: Model, texts: Texts, epoch: int, max_rows: int = 0) -> Model:
+    """Trains on each text once, growing the table as needed up to `max_rows`, or by default never."""
     for picks, dropped in text_task.draws(len(texts.keys), texts.keys.shape[1], epoch):
         batch = Texts(texts.keys[picks], texts.present[picks] & ~dropped, texts.labels[picks])
-        model = step(model, batch)
+        model = step(with_room_for(model, int(batch.present.sum()), max_rows), batch)
     return model
 
 
@@ -78,9 +97,68 @@ def accuracy(model: Model, texts: Texts) -> float:
     return text_classifier.accuracy(model.params, Split(rows, texts.labels))
 
 
+def checkpoints_in(folder: pathlib.Path) -> ocp.CheckpointManager:
+    """Opens a run's checkpoints. All are kept, since each holds only what changed after the last."""
+    options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True)
+    handlers = {name: ocp.StandardCheckpointHandler() for name in ("changes", "id_map")}
+    return ocp.CheckpointManager(folder.absolute(), options=options, item_handlers=handlers)
+
+
+def save(manager: ocp.CheckpointManager, model: Model, notes: dict[str, Any]) -> tuple[Model, int]:
+    """Saves the rows that have changed, and the whole map, which is tiny beside the table.
+
+    Returns:
+        The model to carry on with, and the number of bytes in the changes.
+    """
+    changes, state = jaxsparse.take_changes(tx, model.params, model.state)
+    items = ocp.args.Composite(
+        changes=ocp.args.StandardSave(changes), id_map=ocp.args.StandardSave(model.id_map)
+    )
+    notes = notes | {"capacity": model.id_map.capacity}
+    manager.save(len(notes["curve"]), args=items, custom_metadata=notes)
+    manager.wait_until_finished()  # The next step overwrites the map.
+    return model._replace(state=state), sum(x.nbytes for x in changes.values())
+
+
+def resume(
+    manager: ocp.CheckpointManager, model: Model, settings: dict[str, Any]
+) -> tuple[Model, list[float]]:
+    """Applies every saved set of changes to a new model, and returns it with its accuracy by epoch.
+
+    Raises:
+        ValueError: If the saved run had other `settings`, or one of its checkpoints is missing.
+    """
+    epochs = sorted(manager.all_steps())
+    notes = manager.metadata(epochs[-1]).custom_metadata or {}
+    if "capacity" not in notes:
+        raise ValueError("It holds other checkpoints than sets of changes.")
+    if changed := [key for key in settings if notes.get(key) != settings[key]]:
+        raise ValueError(f"It had other {' and '.join(changed)}. Give it the same ones.")
+    params, state = model.params, model.state
+    for epoch in epochs:
+        saved = manager.restore(epoch, args=ocp.args.Composite(changes=ocp.args.StandardRestore()))
+        params, state = jaxsparse.apply_changes(tx, params, state, saved["changes"])
+    empty = jaxsparse.IdMap(notes["capacity"], min_count=model.id_map.min_count)
+    saved = manager.restore(
+        epochs[-1], args=ocp.args.Composite(id_map=ocp.args.StandardRestore(empty))
+    )
+    return Model(params, state, saved["id_map"]), notes["curve"]
+
+
 def main() -> None:
     parser = text_task.command_line(__doc__, "out/streaming_text.png")
-    parser.add_argument("--rows", type=positive, default=2**17, help="default: %(default)s")
+    parser.add_argument(
+        "--rows",
+        type=positive,
+        default=2**14,
+        help="the table's first length (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max-rows",
+        type=positive,
+        default=2**20,
+        help="the length beyond which n-grams are evicted to make room (default: %(default)s)",
+    )
     parser.add_argument(
         "--min-count", type=positive, default=1, help="sightings before an n-gram gets a row"
     )
@@ -92,32 +170,28 @@ def main() -> None:
     model = initial(len(names), jaxsparse.IdMap(args.rows, min_count=args.min_count))
     settings = {"--rows": args.rows, "--min-count": args.min_count, "labels": names}
     curve: list[float] = []
-    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(
-        args.checkpoints.absolute(), options=options, item_handlers=ocp.StandardCheckpointHandler()
-    ) as manager:
-        if done := manager.latest_step():
-            notes = manager.metadata(done).custom_metadata or {}
-            if changed := [key for key in settings if notes.get(key) != settings[key]]:
+    with checkpoints_in(args.checkpoints) as manager:
+        if manager.all_steps():
+            try:
+                model, curve = resume(manager, model, settings)
+            except ValueError as error:
                 raise SystemExit(
-                    f"error: the run in {args.checkpoints} had other {' and '.join(changed)}. "
-                    "Give it the same ones, or start anew with another folder as --checkpoints."
-                )
-            model = manager.restore(done, args=ocp.args.StandardRestore(model))
-            curve = notes["curve"]
-            print(f"resumed after epoch {done}; --epochs includes the epochs that are done")
+                    f"error: cannot resume the run in {args.checkpoints}. {error} To start anew, name "
+                    "another folder as --checkpoints."
+                ) from None
+            print(f"resumed after epoch {len(curve)}; --epochs includes the epochs that are done")
         for epoch in range(len(curve), args.epochs):
-            model = train_epoch(model, train, epoch)
+            model = train_epoch(model, train, epoch, args.max_rows)
             curve.append(accuracy(model, test))
-            notes = settings | {"curve": curve}
-            manager.save(epoch + 1, args=ocp.args.StandardSave(model), custom_metadata=notes)
-            manager.wait_until_finished()  # The next step overwrites the arrays.
+            model, size = save(manager, model, settings | {"curve": curve})
+            id_map, whole = model.id_map, sum(x.nbytes for x in jax.tree.leaves(model[:2]))
             print(
-                f"epoch {epoch + 1}: {curve[-1]:.1%}, with {model.id_map.size} n-grams held and "
-                f"{model.id_map.evictions} evicted; saved"
+                f"epoch {epoch + 1}: {curve[-1]:.1%}, with {id_map.size} n-grams held and "
+                f"{id_map.evictions} evicted, in {id_map.capacity} rows; saved {size / whole:.0%} of "
+                f"{whole / 1e6:.1f} MB"
             )
     print(f"held-out accuracy: {curve[-1]:.1%}")
-    text_task.save_plot({f"IdMap({args.rows})": curve}, args.plot)
+    text_task.save_plot({f"IdMap({model.id_map.capacity})": curve}, args.plot)
 
 
 if __name__ == "__main__":

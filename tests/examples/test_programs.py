@@ -2,6 +2,7 @@ import importlib.util
 import os
 import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 
 import jaxsparse
 import knowledge_graph
+import streaming_text
 from common import text_task
 from common.triples import Graph
 from tests.helpers import ROOT, assert_close, assert_same_bits, run_python
@@ -62,19 +64,53 @@ def test_the_classifier_trains_with_the_chosen_optimizer(reviews, run_here, monk
     assert "100.0%" in output and len(built) == 1
 
 
-def test_a_resumed_stream_ends_with_the_same_bits(reviews, tmp_path, run_here):
-    def run(folder, epochs, rows=300):
-        options = "--checkpoints", tmp_path / folder, "--epochs", epochs, "--rows", rows
-        return run_here("examples/streaming_text.py", *reviews, *options)
-
+@pytest.fixture
+def stream(reviews, tmp_path, monkeypatch, capsys):
+    """Runs the streaming example on about 400 n-grams. All runs share its compiled steps."""
     lines = (f"word{i} {'good' if i % 2 else 'bad'},{i % 2}\n" for i in range(140))
-    (tmp_path / "data.csv").write_text("text,label\n" + "".join(lines))  # Too many n-grams to hold.
-    assert re.search(r"epoch 4: 100.0%, with \d+ n-grams held and [1-9]", run("whole", 4))
-    run("stopped", 2)
+    (tmp_path / "data.csv").write_text("text,label\n" + "".join(lines))
+
+    def run(folder, epochs, *more, rows=300):
+        options = "--checkpoints", tmp_path / folder, "--epochs", epochs, "--rows", rows, *more
+        monkeypatch.setattr(sys, "argv", ["streaming_text", *map(str, (*reviews, *options))])
+        streaming_text.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def replayed(folder):
+    with streaming_text.checkpoints_in(folder) as manager:
+        return streaming_text.resume(manager, streaming_text.initial(2, jaxsparse.IdMap(300)), {})[
+            0
+        ]
+
+
+def test_a_resumed_stream_ends_with_the_same_bits(stream, tmp_path):
+    output = stream("whole", 4)
+    pattern = r"epoch 4: 100.0%, with (\d+) n-grams held and 0 evicted, in 1200 rows; saved (\d+)%"
+    held, share = map(int, re.search(pattern, output).groups())
+    assert held > 300 and share < 100 * held / 1200
+    stream("stopped", 2)
     with pytest.raises(SystemExit, match="had other --rows"):
-        run("stopped", 4, rows=301)
-    assert "resumed after epoch 2" in run("stopped", 4)
-    assert_same_bits(saved(tmp_path / "stopped", 4), saved(tmp_path / "whole", 4))
+        stream("stopped", 4, rows=301)
+    assert "resumed after epoch 2" in stream("stopped", 4)
+    assert_same_bits(replayed(tmp_path / "stopped"), replayed(tmp_path / "whole"))
+    shutil.rmtree(tmp_path / "whole" / "2")
+    with pytest.raises(SystemExit, match="cannot resume.*out of order.*another folder"):
+        stream("whole", 5)
+
+
+def test_a_stream_evicts_at_its_limit_and_grows_once_that_is_raised(stream):
+    assert re.search(r"held and [1-9]\d* evicted, in 300 rows", stream("run", 3, "--max-rows", 400))
+    assert re.search(r"epoch 4: 100.0%.*in 1200 rows", stream("run", 4))
+
+
+def test_a_stream_refuses_a_folder_of_other_checkpoints(stream, tmp_path):
+    with ocp.CheckpointManager(tmp_path / "other") as manager:
+        manager.save(1, args=ocp.args.StandardSave({"table": np.ones(3)}))
+    with pytest.raises(SystemExit, match="other checkpoints than sets of changes"):
+        stream("other", 2)
 
 
 def test_hashing_is_compared_with_id_maps(reviews, tmp_path, run_here):
