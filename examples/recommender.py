@@ -149,7 +149,7 @@ def save(path: pathlib.Path, model: TwoTowers, used: csr_array, names: Catalog) 
 def load(path: pathlib.Path) -> tuple[TwoTowers, csr_array, Catalog]:
     """Reads what `save` has written, or raises `DataError`."""
     try:
-        with np.lib.npyio.NpzFile(path) as saved:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as saved:
             names = Catalog(*json.loads(saved["names"].item()))
             model = nnx.eval_shape(lambda: TwoTowers(len(names.items), nnx.Rngs(0)))
             for name, weight in named_weights(model).items():

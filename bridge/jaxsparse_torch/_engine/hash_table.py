@@ -50,7 +50,8 @@ class _OnKernels(_Counting):
         return slots
 
     def insert(self, task: Insert) -> Inserted:
-        slots, fresh = np.empty((2, len(task.keys)), np.int32)
+        results: admission.AnyArray = np.empty((2, len(task.keys)), np.int32)
+        slots, fresh = results
         evictions: admission.AnyArray = np.uint32(self._host.insert(task, slots, fresh))
         return Inserted(slots, fresh, evictions, task.table)
 
