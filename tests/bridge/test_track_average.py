@@ -237,6 +237,8 @@ def test_a_refused_state_dict_leaves_every_members_average():
     saved["extras"][1]["moving_average"]["params"][0]["steps"] = torch.zeros(7)
     with pytest.raises(ValueError, match="saved average of parameter 0"):
         run.optimizer.load_state_dict(saved)
+    with pytest.raises(ValueError, match="group that doesn't match the size"):
+        run.optimizer.optimizers[0].load_state_dict(run.optimizer.optimizers[1].state_dict())
     assert_equal(run.everything(), before)
 
 
@@ -247,6 +249,16 @@ def test_torchs_optimizer_and_exact_adamw_load_a_state_that_has_an_average():
         other.load_state_dict(run.optimizer.state_dict())
         assert other.state_dict().keys() == {"state", "param_groups"}
         assert_close(other.state[run.table]["exp_avg"], run.optimizer.state[run.table]["exp_avg"])
+
+
+def test_a_foreign_member_may_move_a_parameter_that_has_no_gradient():
+    run = Run("a subclass").tracking()
+    dense = followed(run, 0)
+    for _ in range(2):
+        run.optimizer.zero_grad()
+        run.optimizer.step()
+        dense.update()
+    dense.check(run.optimizer)
 
 
 def test_torchs_member_cannot_step_behind_the_trackers_back():

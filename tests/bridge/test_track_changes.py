@@ -5,6 +5,8 @@ import io
 import subprocess
 import sys
 
+import jax.numpy as jnp
+import optax
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -201,6 +203,44 @@ def test_dense_gradients_scalars_frozen_tables_and_new_groups():
         assert_equal(others, params)
 
 
+def summing_outer_products():
+    """Returns a transformation whose state, like Shampoo's, is not laid out by row."""
+
+    def update(grads, state, _=None):
+        grad = grads["matrix"]
+        return grads, state if grad is None else state + grad @ grad.T
+
+    return optax.GradientTransformation(lambda x: jnp.eye(len(x["matrix"])), update)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        jaxsparse.chain(jaxsparse.clip_by_global_norm(1.0), jaxsparse.lift(optax.lion(0.1))),
+        jaxsparse.MultiSteps(jaxsparse.adam(0.1), 2, slots={"table": 16, "matrix": None}),
+        optax.partition(
+            {"rows": jaxsparse.adam(0.1), "whole": summing_outer_products()},
+            {"table": "rows", "matrix": "whole"},
+        ),
+    ],
+    ids=["chain", "MultiSteps", "partition"],
+)
+def test_a_transformation_is_restored_although_a_gradient_comes_and_goes(tx):
+    def start(fill):
+        params = {"table": table(fill=fill), "matrix": table(3, 2, fill=fill)}
+        return *params.values(), ours.OptaxOptimizer(params.items(), tx)
+
+    (rows, matrix, optimizer), (*_, resumed) = start(1), start(2)
+    optimizer.track_changes()
+    resumed.apply_changes(optimizer.take_changes())
+    for row, grad in enumerate([torch.ones(3, 2), None]):
+        matrix.grad = grad
+        step(optimizer, rows, coo([row], 1, rows))
+        resumed.apply_changes(changes := through_a_file(optimizer.take_changes()))
+        assert_equal(snapshot(resumed), snapshot(optimizer))
+        assert changes["optimizers"][0]["params"][0]["row_state"]
+
+
 def test_a_set_out_of_order_is_refused():
     run = Run("SparseAdam").tracking()
     sets = [take(run), take(run.train(0)), take(run.train(5))]
@@ -220,6 +260,9 @@ def test_a_set_out_of_order_is_refused():
         for one in sets:  # The first set applies whatever came before.
             target.optimizer.apply_changes(one)
         assert_same(target, run)
+
+
+UNKNOWN_STATE = {"table": 0, "values": torch.ones(2), "fill": None}
 
 
 def changed(path, value):
@@ -242,6 +285,7 @@ def changed(path, value):
         (lambda _: take(Run("fused").tracking()), "for RowWiseAdagrad, not SparseAdam"),
         (lambda changes: [changes], "one result of take_changes, but got <class 'list'>"),
         (lambda _: Run().optimizer.state_dict(), "load a state_dict with load_state_dict"),
+        (changed([0, "params", 0, "row_state", "x"], UNKNOWN_STATE), "array that this .* lacks"),
         (changed([1, "params", 1, "weights"], torch.ones(3)), r"\(3,\), where .* \(2,\)"),
         (changed([0, "params", 0, "rows"], torch.tensor([5, 40])), "not all rows of a table of 40"),
     ],
