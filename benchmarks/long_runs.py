@@ -1,0 +1,108 @@
+"""Times what JAX's trackers add to a whole Adam step, and what a set of changes costs to take."""
+
+import dataclasses
+import functools
+import gc
+import tracemalloc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import jaxsparse
+
+from .jax_steps import LAZY, flat
+from .measure import Contender, race
+from .workloads import HISTORY, POOLED, Batch, Workload
+
+Result = tuple[str, str, dict[str, Any]]
+_MILLION_ROWS = tuple(w for w in POOLED if w.name in ("history", "uniform", "single"))
+_DECAY, _CHANGED_SHARE = 0.999, 0.01
+_TRACKERS: dict[str, optax.GradientTransformation] = {
+    "plain": LAZY["adam"],
+    "average": jaxsparse.track_average(LAZY["adam"], _DECAY),
+    "changes": jaxsparse.track_changes(LAZY["adam"]),
+}
+
+
+def long_runs(rounds: int) -> Iterator[Result]:
+    """Races Adam's steps with each tracker against plain ones, and changes against a checkpoint."""
+    for workload in _MILLION_ROWS:
+        yield "trackers", workload.name, _race_steps(workload, rounds)
+    yield "checkpoints", "1% of the rows", _race_copies(HISTORY, rounds)
+
+
+def _race_steps(workload: Workload, rounds: int) -> dict[str, Any]:
+    gc.collect()  # The last race's tables are no longer needed.
+    batches = workload.batches()
+    contenders = {name: _stepping(tx, workload, batches) for name, tx in _TRACKERS.items()}
+    return {name: dataclasses.asdict(t) for name, t in race(contenders, "plain", rounds).items()}
+
+
+def _step_of(tx: optax.GradientTransformation) -> Callable[..., Any]:
+    """Returns a whole step: the pooled lookup, its gradient and `tx`."""
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(table: Array, state: Any, ids: Array, targets: Array) -> Any:
+        value, grad = jaxsparse.value_and_grad(
+            lambda table: jnp.sum((jaxsparse.embedding_bag(table, ids) - targets) ** 2)
+        )(table)
+        return *jaxsparse.apply_gradients(tx, grad, state, table), value
+
+    return step
+
+
+def _stepping(
+    tx: optax.GradientTransformation, workload: Workload, batches: list[Batch]
+) -> Contender:
+    table, update = jnp.zeros((workload.rows[0], workload.width)), _step_of(tx)
+    state, inputs = tx.init(table), jax.tree.map(jnp.array, [batch[0] for batch in batches])
+
+    def step(i: int) -> None:
+        nonlocal table, state
+        table, state, _ = update(table, state, *inputs[i])
+        table.block_until_ready()
+
+    return Contender(step, lambda: flat([table]))
+
+
+def _race_copies(workload: Workload, rounds: int) -> dict[str, Any]:
+    """Times copying a whole checkpoint to the host, and taking a set of changes.
+
+    Each result also has the `"bytes"` that are to be written, and the `"peak"` of the host's memory
+    that was allocated for them, as a share of the table.
+    """
+    gc.collect()
+    tx, (rows,) = _TRACKERS["changes"], workload.rows
+    table, update, rng = jnp.zeros((rows, workload.width)), _step_of(tx), np.random.default_rng(0)
+    _, state = jaxsparse.take_changes(tx, table, tx.init(table))
+
+    def change_rows(_: int) -> None:
+        nonlocal table, state
+        ids = rng.choice(rows, (int(_CHANGED_SHARE * rows), 1), replace=False).astype(np.int32)
+        table, state, _ = jax.block_until_ready(update(table, state, ids, np.float32(1)))
+
+    def whole(_: int) -> int:
+        return sum(x.nbytes for x in [np.array(x) for x in jax.tree.leaves((table, state))])
+
+    def changes(_: int) -> int:
+        nonlocal state
+        taken, state = jaxsparse.take_changes(tx, table, state)
+        return sum(x.nbytes for x in taken.values())
+
+    contenders = {
+        "whole": Contender(whole, None, slow=True),
+        "changes": Contender(changes, None, change_rows),
+    }
+    results = {}
+    for name, timing in race(contenders, "whole", rounds).items():
+        contenders[name].prepare(0)
+        tracemalloc.start()
+        size, peak = contenders[name].step(0), tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        results[name] = dataclasses.asdict(timing) | {"bytes": size, "peak": peak / table.nbytes}
+    return results
