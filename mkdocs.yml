@@ -49,6 +49,7 @@ nav:
       - gradients.md
       - pooling.md
       - raw-ids.md
+      - long-runs.md
       - optax.md
       - exact-adamw.md
       - scaling.md

@@ -23,6 +23,12 @@ def test_a_model_goes_sparse_by_changing_at_most_three_lines(page, tmp_path, mon
     exec(compile("\n".join([program, *checks]), page.name, "exec"), {"__name__": "__main__"})
 
 
+def test_faiss_finds_the_best_row_of_a_trained_table():
+    training, *others = blocks(ROOT / "docs" / "long-runs.md")
+    (retrieval,) = (block for block in others if "import faiss" in block)
+    exec(compile(training + retrieval, "long-runs.md", "exec"), {"__name__": "__main__"})
+
+
 @pytest.mark.parametrize("module", [jaxsparse.nnx, jaxsparse.equinox, jaxsparse.keras])
 def test_every_public_name_has_an_example_that_runs(module):
     names = {"jnp": jnp, "jaxsparse": jaxsparse, "nnx": nnx, "eqx": eqx, "keras": keras}

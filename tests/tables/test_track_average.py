@@ -102,6 +102,8 @@ def test_rows_that_a_transformation_adds_are_averaged_too():
     assert_close(averaged_params(table, state), expected)
 
 
+@jax.numpy_dtype_promotion("strict")
+@jax.numpy_rank_promotion("raise")
 def test_two_averages_nest_outside_jit_and_a_masked_parameter_is_its_own():
     tx = optax.masked(track_average(AVERAGED, 0.5), [True, False])
     grads = [SparseRows([1], np.ones((1, 4)), ONES.shape), ONES]

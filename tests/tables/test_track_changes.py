@@ -14,7 +14,7 @@ from jaxsparse import (
     track_average,
     track_changes,
 )
-from jaxsparse._tables.tracking import checkpoints
+from jaxsparse._tables.tracking import change_set, checkpoints
 from tests.helpers import (
     TABLE,
     assert_close,
@@ -214,6 +214,12 @@ def test_a_set_for_state_of_another_size_is_refused():
     three, two = (track_changes(jaxsparse.MultiSteps(ADAM, k, slots=SLOTS)) for k in (3, 2))
     with pytest.raises(ValueError, match=r"acc_ids\['items'\] has shape \(3, 4\)"):
         replayed(two, start(), take_changes(three, start(), three.init(start()))[:1])
+
+
+def test_a_set_of_a_later_format_is_refused(sets, monkeypatch):
+    monkeypatch.setattr(change_set, "_FORMAT", 0)
+    with pytest.raises(ValueError, match="a later version"):
+        replayed(TRACKED, start(), sets[:1])
 
 
 def test_misuse_is_named(sets):
