@@ -86,7 +86,7 @@ class TrackAverageState(NamedTuple):
         inner_state: The state of the wrapped transformation.
     """
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     log_decay: Array
     average: Tree
     row_count: Tree
@@ -125,12 +125,10 @@ def track_average(tx: optax.GradientTransformation, decay: float) -> SparseTrans
     inner, log_decay = trackable(tx, "track_average"), log_of_decay(decay)
 
     def init(params: Params) -> TrackAverageState:
-        return TrackAverageState(
-            jnp.zeros((), jnp.int32),
-            jnp.asarray(log_decay, float),
-            *(fresh_state(slot, params) for slot in CATCH_UP_AVERAGE.slots),
-            inner_state=refuse_pending_steps(inner.init(params), "track_average"),
-        )
+        inner_state = refuse_pending_steps(inner.init(params), "track_average")
+        average, row_count = (fresh_state(slot, params) for slot in CATCH_UP_AVERAGE.slots)
+        count, logarithm = jnp.zeros((), jnp.int32), jnp.asarray(log_decay, float)
+        return TrackAverageState(count, logarithm, average, row_count, inner_state)
 
     def update(
         updates: Updates, state: TrackAverageState, params: Params = None, **extra: object
