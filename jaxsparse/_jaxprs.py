@@ -5,7 +5,11 @@ alike. Primitives are identified by name, because JAX does not export all of the
 between its releases.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import itertools
+import os
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -46,6 +50,33 @@ _ENTRYWISE = """
     reduce_precision rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor
 """
 ENTRYWISE = frozenset(_ENTRYWISE.split())
+# These remove the axes that their parameter `axes` lists.
+REDUCTIONS = frozenset(
+    {
+        "argmax",
+        "argmin",
+        *(f"reduce_{x}" for x in ("sum", "prod", "max", "min", "and", "or", "xor")),
+    }
+)
+CUMULATIVE = frozenset({"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"})
+
+# The folders whose code is not the user's: this package, JAX, and whatever else is installed.
+LIBRARIES = (
+    *(os.path.dirname(file) + os.sep for file in (__file__, jax.__file__)),
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+)
+_INSTALLED = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """Gives whatever is traced in the block the source line, name scope and context of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
 
 
 def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
@@ -59,11 +90,7 @@ def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
         The results, as a list even if the primitive has only one.
     """
     params = eqn.primitive.get_bind_params(eqn.params)
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-    ):
+    with context_of(eqn):
         results = eqn.primitive.bind(*inputs, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 
@@ -179,9 +206,20 @@ def without_dead_code(compute: Callable[[], Tree]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
+def user_line(eqn: JaxprEqn) -> str:
+    """Returns the innermost line outside libraries that made `eqn`, or an empty string if none did."""
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    # JAX caches inner jaxprs, so the frames outside the one that traced `eqn` may be another caller's.
+    for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
+        file = frame.file_name
+        if not file.startswith(LIBRARIES) and not any(folder in file for folder in _INSTALLED):
+            return f"{file}:{frame.line_num} ({frame.function_name})"
+    return ""
+
+
 def source_line(eqn: JaxprEqn) -> str:
-    """Returns the line of user code that made `eqn`, or an empty string if it has none."""
-    return source_info_util.summarize(eqn.source_info)
+    """Returns the user's line that made `eqn`, or failing that the innermost line outside JAX."""
+    return user_line(eqn) or source_info_util.summarize(eqn.source_info)
 
 
 def shape_of(atom: Atom) -> tuple[int, ...]:

@@ -3,19 +3,23 @@
 JAX traces the ordinary dense gradient. The interpreter in `sparsity/` then replays that jaxpr, and also
 describes each array as a sum of scattered rows where it can. A leaf's gradient is returned in that form
 if it has one, and the dense form becomes dead code.
+
+If the loss looks rows up in a table that it has computed, `lookups_first/` rewrites the loss, and the
+gradient is taken from the rewritten one. The loss as written still decides which gradients are sparse
+by default.
 """
 
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.sparse import BCOO
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from .. import _jaxprs
 from .._backend import Entries, use_mesh_of
@@ -24,11 +28,12 @@ from .._masks import spread_mask
 from .._rows import SparseRows
 from .._rows.bcoo import is_bcoo, stored, with_data
 from .._types import Mask, Params, Tree, TreeDef, Updates
+from .lookups_first import may_move, with_lookups_first
 from .ordering import order_reads_before_writes
 from .sparsity import rules  # noqa: F401  Importing the rules registers them.
 from .sparsity.interpreter import evaluate_gradient
 from .sparsity.uses import Uses, uses_of
-from .sparsity.values import LARGE, Dense, ScatterSum, Value, is_zero, to_entries
+from .sparsity.values import LARGE, Dense, ScatterSum, Sparsity, Value, is_zero, to_entries
 
 
 def value_and_grad(
@@ -47,6 +52,7 @@ def value_and_grad(
     * Looked up but given no gradient, as under `stop_gradient`: an empty `SparseRows`.
     * Looked up and also used whole: dense, with a warning.
     * Unused, only used whole, or read only by static slices: dense.
+    * Looked up after work along its rows, as in `(table @ w)[ids]`: dense, unless `sparse` asks.
     * A `BCOO` leaf: a `BCOO` with the same indices.
 
     Args:
@@ -178,17 +184,30 @@ def _differentiate(
     arrays = [stored(leaf) for leaf in leaves]
     materialized = list(map(is_stored, arrays))
     program = jax.make_jaxpr(jax.value_and_grad(flat_loss, has_aux=True))(arrays)
-    uses = uses_of(program)
+    first_grad = len(program.out_avals) - len(leaves)
 
-    def compute() -> tuple[list[Array | None], list[Array | Entries]]:
-        first_grad = len(program.out_avals) - len(leaves)
+    def compute(
+        program: _jaxprs.Program, as_written: Sequence[_Form] | None
+    ) -> tuple[list[Array | None], list[Array | Entries]] | None:
         results = evaluate_gradient(program, [Value(x, Dense()) for x in arrays], first_grad)
+        uses = uses_of(program)
+        forms = list(map(_form_of, (x.sparsity for x in results[first_grad:]), uses, arrays))
+        defaults = as_written or forms
+        for old, new, request in zip(defaults, forms, requests, strict=True):
+            if (
+                old.is_sparse
+                and not new.is_sparse
+                and (old.looked_up if request is None else request)
+            ):
+                return None  # The rewrite must not cost a leaf its sparse gradient.
         # `grad` drops the loss here. Otherwise the ordering below would keep its computation alive.
         outputs = [x.array if i or with_value else None for i, x in enumerate(results[:first_grad])]
         grads = [
-            result.array if is_bcoo(leaf) else _gradient_form(path, result, use, request, warned)
-            for (path, leaf), result, use, request in zip(
-                pairs, results[first_grad:], uses, requests, strict=True
+            result.array
+            if is_bcoo(leaf)
+            else _gradient_form(path, result, use, form, request, warned)
+            for (path, leaf), result, use, form, request in zip(
+                pairs, results[first_grad:], uses, defaults, requests, strict=True
             )
         ]
         tables = {i: g for i, g in enumerate(grads) if isinstance(g, Entries)}
@@ -199,8 +218,11 @@ def _differentiate(
                 grads[i] = dataclasses.replace(entries, ids=jnp.where(token, -1, entries.ids))
         return outputs, grads
 
+    computed = None
+    if rewritten := _rewritten(flat_loss, arrays, program, requests):
+        computed = _jaxprs.without_dead_code(lambda: compute(*rewritten))
+    (value, *traced), grads = computed or _jaxprs.without_dead_code(lambda: compute(program, None))
     # SparseRows are made afterwards: passing through a jaxpr would flatten them, and so sum them.
-    (value, *traced), grads = _jaxprs.without_dead_code(compute)
     grads = [
         SparseRows._from_entries(g, x.shape) if isinstance(g, Entries) else g
         for x, g in zip(arrays, grads, strict=True)
@@ -209,8 +231,79 @@ def _differentiate(
     return jax.tree.map(jnp.asarray, value), aux_structure[0].unflatten(aux), rebuilt(grads)
 
 
+class _Form(NamedTuple):
+    """Says whether a leaf is looked up and whether its gradient is sparse, or else what made it dense."""
+
+    looked_up: bool
+    is_sparse: bool
+    cause: JaxprEqn | None
+
+
+def _form_of(sparsity: Sparsity, uses: Uses, leaf: Array) -> _Form:
+    return _Form(
+        sparsity.looked_up or (is_zero(sparsity) and uses.looked_up),
+        isinstance(sparsity, ScatterSum) and jnp.ndim(leaf) > 0,
+        sparsity.cause if isinstance(sparsity, Dense) else None,
+    )
+
+
+def _rewritten(
+    loss: Callable[[list[Array]], tuple[Array, list[Array]]],
+    arrays: list[Array],
+    program: ClosedJaxpr,
+    requests: Sequence[bool | None],
+) -> tuple[_jaxprs.Program, list[_Form]] | None:
+    """Traces the gradient of a loss whose lookups have been moved ahead of the work on their tables.
+
+    Args:
+        loss: Returns the loss and the auxiliary arrays.
+        arrays: The differentiated leaves.
+        program: The jaxpr of `jax.value_and_grad` of the loss as written.
+        requests: Each leaf's entry in the `sparse` argument.
+
+    Returns:
+        The new jaxpr, and the form of each leaf's gradient in `program`. `None` if nothing was moved.
+    """
+    first_grad = len(_jaxprs.opened(program).outvars) - len(arrays)
+    if not may_move(program, first_grad, at_any_cost=any(requests)):
+        return None
+
+    def sparsities() -> list[Sparsity]:
+        results = evaluate_gradient(program, [Value(x, Dense()) for x in arrays], first_grad)
+        return [x.sparsity for x in results[first_grad:]]
+
+    forms = list(map(_form_of, jax.eval_shape(sparsities), uses_of(program), arrays))
+    required = [bool(x) and not form.is_sparse for x, form in zip(requests, forms, strict=True)]
+    if not may_move(program, first_grad, at_any_cost=any(required)):
+        return None
+    as_written = jax.make_jaxpr(loss)(arrays)
+    forward = with_lookups_first(as_written, required)
+    if forward is None:
+        return None
+
+    def moved_loss(arrays: list[Array]) -> tuple[Array, list[Array]]:
+        value, *aux = forward(arrays)
+        return value, aux
+
+    # A custom derivative that closes over a value of the loss works only while the loss runs. Later
+    # JAX either refuses that value, or takes it for a constant that neither earlier trace has.
+    try:
+        moved = jax.make_jaxpr(jax.value_and_grad(moved_loss, has_aux=True))(arrays)
+    except jax.errors.UnexpectedTracerError:
+        return None
+    known = set(map(id, (*program.consts, *as_written.consts)))
+    return (
+        None if any(is_traced(x) and id(x) not in known for x in moved.consts) else (moved, forms)
+    )
+
+
 def _gradient_form(
-    path: jax.tree_util.KeyPath, result: Value, uses: Uses, request: bool | None, warned: set[str]
+    path: jax.tree_util.KeyPath,
+    result: Value,
+    uses: Uses,
+    as_written: _Form,
+    request: bool | None,
+    warned: set[str],
 ) -> Array | Entries:
     """Returns a leaf's gradient as dense or as `Entries`, and warns if its cost follows the table.
 
@@ -218,12 +311,12 @@ def _gradient_form(
         path: The leaf's path, for messages.
         result: The gradient and what is known of its sparsity.
         uses: What the forward pass does with the leaf.
+        as_written: The gradient's form before any lookup was moved, which sets the default.
         request: The leaf's entry in the `sparse` argument.
         warned: The names of the leaves that have already had a warning.
     """
     array, sparsity = result.array, result.sparsity
-    looked_up = sparsity.looked_up or (is_zero(sparsity) and uses.looked_up)
-    if request is False or (request is None and not looked_up):
+    if request is False or (request is None and not as_written.looked_up):
         return array
     name = jax.tree_util.keystr(path) or "the argument"
 
@@ -233,6 +326,13 @@ def _gradient_form(
             warnings.warn(message, stacklevel=2)
 
     if isinstance(sparsity, ScatterSum) and jnp.ndim(array):
+        if not (request or as_written.is_sparse):
+            warn_once(
+                f"The gradient of {name} is dense, so its optimizer will step every row: it is "
+                f"changed{_location(as_written.cause)} before rows are looked up. Pass sparse=True "
+                "for this leaf to get a sparse gradient, or sparse=False to accept a dense one."
+            )
+            return array
         entries = to_entries(sparsity, array.shape, array.dtype)
         causes = [
             *(s.costly for s in sparsity.scatters),

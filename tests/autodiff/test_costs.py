@@ -12,6 +12,7 @@ from jax import lax
 
 import jaxsparse
 from jaxsparse import embedding_bag
+from tests.autodiff.programs import WRAPPERS
 from tests.helpers import (
     assert_close,
     compile_as_users_do,
@@ -60,7 +61,7 @@ def test_other_leaves_without_a_gradient_stay_dense():
     assert [name for name, grad in grads.items() if jaxsparse.is_sparse(grad)] == ["t"]
 
 
-TABLE_SIZED = {
+LOOKED_UP_LAST = {
     "stack": lambda t, i: jax.vmap(lambda f, j: t.reshape(4, -1, 16)[f][j])(i % 4, i),
     "columns": lambda t, i: t[:, jnp.array([0, 3, 5])][i],
     "permuted": lambda t, i: t[jnp.arange(100_000)[::-1]][i],
@@ -70,9 +71,11 @@ TABLE_SIZED = {
 }
 
 
-@pytest.mark.parametrize("name", TABLE_SIZED)
+@pytest.mark.parametrize("name", LOOKED_UP_LAST)
 def test_table_sized_work_for_a_sparse_gradient_warns_once(name):
-    gradient = jaxsparse.grad(loss_of(TABLE_SIZED[name]), sparse=True)
+    # No lookup is moved inside a function that has a derivative of its own.
+    opaque = WRAPPERS["custom_vjp"](LOOKED_UP_LAST[name])
+    gradient = jaxsparse.grad(loss_of(opaque), sparse=True)
     with pytest.warns(UserWarning, match=r"cost follows the table.*test_costs.py:\d+") as caught:
         jax.eval_shape(lambda t: (gradient(t, IDS), gradient(t, IDS)), TABLE)
     assert len(caught) == 1
@@ -83,6 +86,7 @@ def cast_first(t, i):
 
 
 BATCH_SIZED = {
+    **LOOKED_UP_LAST,
     "unique first": lambda t, i: t[i[:8]][i % 8],
     "a few of a batch": lambda t, i: t[jnp.tile(i, 8)][i[:2]],
     "cast and pooled": lambda t, i: t.astype("bfloat16")[i.reshape(4, 8)].mean(1),

@@ -88,7 +88,7 @@ def _follow(
         inputs = [made_of.get(id(atom), nothing) for atom in eqn.invars]
         if any(inputs):
             # An equation inside a jax.numpy function has no line of user code, so use the call's.
-            located = eqn if call is None or _jaxprs.source_line(eqn) else call
+            located = eqn if call is None or _jaxprs.user_line(eqn) else call
             made_of.update(
                 zip(map(id, eqn.outvars), _step(eqn, inputs, uses, located), strict=False)
             )

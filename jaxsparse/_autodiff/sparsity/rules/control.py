@@ -34,7 +34,7 @@ def _jit(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
     def located(x: Value) -> Value:
         # An equation inside a jax.numpy function has no line of user code, so use the call's.
         cause = x.sparsity.cause if isinstance(x.sparsity, Dense) else None
-        if cause and not _jaxprs.source_line(cause):
+        if cause and not _jaxprs.user_line(cause):
             cause = cause.replace(source_info=eqn.source_info)
             return x._replace(sparsity=Dense(cause, x.sparsity.looked_up))
         return x
