@@ -151,6 +151,13 @@ class Table:
             )
         if (use := uses.prepared) and use.callers.differentiated:
             return f"{start}: work on all rows{_at(use)} comes before the lookup. {_LOOK_UP_FIRST}"
+        # `grad` has moved the lookup ahead of any work on the table, so that work has left no trace.
+        if uses.dense_gradient and (use := _first(uses.lookups)):
+            return (
+                f"{start}: jaxsparse.grad keeps it dense by default if the table is changed before its "
+                f"lookup{_at(use)}, and always under sparse=False. Pass sparse=True for this leaf, "
+                "which makes the step cost only the batch, or names the use that prevents it."
+            )
         return (
             f"{start}{_at(next(iter(uses.passes), None))}. Compute the gradient with jaxsparse.grad, "
             "where sparse=True names any dense use. Step with one of jaxsparse's optimizers, or wrap "

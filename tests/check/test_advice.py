@@ -171,7 +171,7 @@ def with_a_frozen_base(loss, **options):
 def test_work_on_each_row_before_the_lookup_is_named(loss):
     problem = only_problem(with_a_frozen_base(loss))
     assert problem.startswith("The gradient of params['t'] is dense")
-    assert line_of(loss) in problem and "used whole" not in problem
+    assert line_of(loss) in problem and "Pass sparse=True for this leaf" in problem
 
 
 def test_work_that_mixes_rows_before_the_lookup_is_a_dense_use():

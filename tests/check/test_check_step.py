@@ -228,29 +228,21 @@ def freezing(freezer):
 # Each of these makes XLA allocate a table-sized temporary on the CPU in JAX 0.10. Another compiler may
 # avoid some, and the report must then be empty. None can avoid a gradient that has every row.
 ALL_ARE_COSTLY = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
-ALWAYS_COSTLY = {"reordered"}
+ALWAYS_COSTLY = {"member"}
 COSTLY = {
     "where": (training(apply=choose_by_where), PARAMS, "optax.apply_if_finite"),
     "side_read": (training(apply=read_on_the_side), PARAMS, "Read rows only inside the loss"),
-    "cast": (training(of_table(cast_twice)), PARAMS, f"{line_of(cast_twice)} (`convert"),
     "half_loop": (
         training(of_table(in_a_loop)),
         {"t": array(ROWS, WIDTH, dtype="bfloat16")},
         "loop",
     ),
     "frozen": (training(tx=freezing(optax.set_to_zero())), PARAMS, "jaxsparse.lift"),
-    "reordered": (
-        training(of_table(lambda t, i: t[jnp.arange(ROWS)[::-1]][i])),
-        PARAMS,
-        "table[order[ids]]",
-    ),
-    "columns": (training(of_table(lambda t, i: t[:, jnp.array([0, 3, 5])][i])), PARAMS, __file__),
-    "members": (
-        training(of_table(lambda t, i: jax.vmap(lambda f, j: t[f][j])(i % 4, i))),
+    "member": (
+        training(of_table(lambda t, i: jax.nn.standardize(t[i[0] % 4], axis=0)[i])),
         {"t": array(4, ROWS // 4, WIDTH)},
-        "table[member, ids]",
+        "because the model selects that much",
     ),
-    "tanh": (training(of_table(lambda t, i: jnp.tanh(t)[i])), PARAMS, "(`tanh`)"),
 }
 
 
