@@ -8,15 +8,16 @@ from .._backend import cpu_backend, largest_kept_block
 from .problems import Table
 
 
-def hints(executable: jax.stages.Compiled, tables: Sequence[Table]) -> Iterator[str]:
-    """Yields a message for each such cost of a compiled step, whose tables are `tables`."""
+def hints(
+    executable: jax.stages.Compiled, tables: Sequence[Table], temporaries: int
+) -> Iterator[str]:
+    """Yields a message for each such cost of a compiled step, given its bytes of `temporaries`."""
     shardings = jax.tree.leaves((executable.input_shardings, executable.output_shardings))
     if {device.platform for x in shardings for device in x.device_set} != {"cpu"}:
         return
-    memory = executable.memory_analysis()
-    if memory and memory.temp_size_in_bytes > largest_kept_block():
+    if temporaries > largest_kept_block():
         yield (
-            f"The step has {memory.temp_size_in_bytes >> 20} MB of temporaries, which glibc returns to "
+            f"The step has {temporaries >> 20} MB of temporaries, which glibc returns to "
             "the system after every step, so the next step faults them in again. Call "
             "jaxsparse.keep_memory() right after your imports, or use a smaller batch."
         )

@@ -50,12 +50,14 @@ class Table:
         state: The state arrays that are stepped with the table.
         densified: Where `SparseRows` of the table's shape were made dense, if anywhere.
         batch_size: The most ids that any lookup of the step takes at a time.
+        temporaries: The size in bytes of all the step's temporaries, on one device.
     """
 
     weights: Argument
     state: list[Argument]
     densified: Use | None
     batch_size: int
+    temporaries: int
 
     @property
     def gradient(self) -> str:
@@ -84,7 +86,9 @@ class Table:
         if undonated:
             what = name if undonated[0] is weights else f"The state of {name}"
             yield _not_donated(what, ", ".join(x.name for x in undonated))
-        if reordered := weights.uses.reordered:
+        # XLA may fuse two lookups into one, and then never stores the reordered table.
+        is_stored = self.temporaries >= math.prod(weights.buffer.shape)
+        if (reordered := weights.uses.reordered) and (weights.changes or is_stored):
             yield _table_sized(name, "has every row looked up", reordered)
         elif self._batch_is_as_large():
             return
@@ -294,7 +298,7 @@ _FIXES = {
     "select_n": "To skip a step, use jax.lax.cond or optax.apply_if_finite in place of jnp.where. "
     "To mask rows, mask those that are looked up.",
     "convert_element_type": "Look rows up first and cast those: table[ids].astype(dtype). "
-    "In flax, leave dtype unset on the Embed.",
+    "jaxsparse.grad does that for a cast inside the loss.",
     "gather": "Combine the indices and look up once: write table[order[ids]] in place of "
     "table[order][ids], and table[member, ids] in place of table[member][ids].",
     "all-gather": "Look rows up with jaxsparse.embedding_bag, and shard the state like the table.",

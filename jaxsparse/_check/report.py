@@ -92,8 +92,10 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
     floats = [i for i, info in enumerate(infos) if jnp.issubdtype(info.dtype, jnp.inexact)]
     id_maps = _id_maps(structure)
     batch_size = max((uses.most_ids for uses in summary.uses), default=0)
+    memory = executable.memory_analysis()
+    temporaries = memory.temp_size_in_bytes if memory else 0
     tables = [
-        Table(arguments[i], [arguments[j] for j in state], densified, batch_size)
+        Table(arguments[i], [arguments[j] for j in state], densified, batch_size, temporaries)
         for i, state in _tables(arguments, floats, set().union(*id_maps)).items()
         for densified in [summary.densified.get(arguments[i].uses.shape)]
     ]
@@ -102,7 +104,7 @@ def check_step(step: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Ste
         for positions in id_maps
         if (arrays := [arguments[i] for i in positions if arguments[i].changes])
     ]
-    return StepReport([*tables, *maps], hints(executable, tables))
+    return StepReport([*tables, *maps], hints(executable, tables, temporaries))
 
 
 def _id_maps(structure: TreeDef) -> list[list[int]]:

@@ -337,8 +337,8 @@ def _works_by_row(eqn: JaxprEqn, operand: int) -> bool:
     if eqn.primitive.name == "dot_general":
         (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
         return operand == 0 and 0 not in contracted and not batch
-    if eqn.primitive.name.startswith("reduce_"):
-        return 0 not in eqn.params.get("axes", (0,))
+    if eqn.primitive.name in _jaxprs.REDUCTIONS:
+        return 0 not in eqn.params["axes"]
     return eqn.primitive.name in _jaxprs.ENTRYWISE | {"broadcast_in_dim"}
 
 

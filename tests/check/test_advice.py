@@ -168,10 +168,33 @@ def with_a_frozen_base(loss, **options):
 
 
 @pytest.mark.parametrize("loss", [adapted, summed, zeroed, normalized])
-def test_work_on_each_row_before_the_lookup_is_named(loss):
+def test_a_gradient_that_is_dense_by_default_is_cured_as_advised(loss):
     problem = only_problem(with_a_frozen_base(loss))
     assert problem.startswith("The gradient of params['t'] is dense")
     assert line_of(loss) in problem and "Pass sparse=True for this leaf" in problem
+    assert with_a_frozen_base(loss, sparse={"t": True, "w": None}).problems == []
+
+
+def test_both_tables_of_an_adapter_are_found_under_jax_grad():
+    def step(params, ids):
+        return jax.tree.map(jnp.subtract, params, jax.grad(adapted)(params, ids))
+
+    params = {**PARAMS, "base": array(ROWS, 4)}
+    report = jaxsparse.check_step(jax.jit(step, donate_argnums=0), params, IDS)
+    assert len(report.problems) == 2 and all("by jax.grad" in x for x in report.problems)
+
+
+def test_work_that_is_needed_whole_and_so_stays_before_the_lookup_is_named():
+    def loss(p, i):
+        projected = p["t"] @ p["w"]
+        return jnp.sin(projected[i]).sum(), projected
+
+    def step(params, ids):
+        grads, projected = jaxsparse.grad(loss, has_aux=True)(params, ids)
+        return jaxsparse.apply_gradients(TX, grads, STATE, params)[0], projected
+
+    problem = only_problem(jaxsparse.check_step(jax.jit(step, donate_argnums=0), PARAMS, IDS))
+    assert f"work on all rows at {line_of(loss)} (`dot_general`)" in problem
 
 
 def test_work_that_mixes_rows_before_the_lookup_is_a_dense_use():
@@ -205,6 +228,11 @@ def test_a_moving_average_is_named(reads_average):
     assert len(report.problems) == 1 + reads_average
     for problem in report.problems:
         assert line_of(moving_average) in problem and "jaxsparse.track_average" in problem
+
+
+def test_the_advised_moving_average_is_healthy():
+    report = check(*training(tx=jaxsparse.track_average(TX, 0.99)))
+    assert report.problems == [] and str(report).count("gradient") == 1
 
 
 @pytest.mark.parametrize(("ids", "labels"), [(32, (1024,)), (2048, (2048, 100))])

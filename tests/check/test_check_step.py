@@ -217,8 +217,20 @@ def cast_twice(t, i):
     return t.astype(jnp.bfloat16)[i] * t.astype(jnp.bfloat16)[i + 1]
 
 
+def reordered(t, i):
+    return t[jnp.arange(ROWS)[::-1]][i]
+
+
 def in_a_loop(t, i):
     return lax.map(lambda j: jnp.sin(t[j]).sum(), i.reshape(4, 8))
+
+
+def cast_before_a_loop(t, i):
+    return in_a_loop(t.astype(jnp.float16), i)
+
+
+def reordered_before_a_loop(t, i):
+    return in_a_loop(t[jnp.arange(ROWS)[::-1]], i)
 
 
 def freezing(freezer):
@@ -229,6 +241,7 @@ def freezing(freezer):
 # avoid some, and the report must then be empty. None can avoid a gradient that has every row.
 ALL_ARE_COSTLY = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
 ALWAYS_COSTLY = {"member"}
+MEMBERS = {"t": array(4, ROWS // 4, WIDTH)}
 COSTLY = {
     "where": (training(apply=choose_by_where), PARAMS, "optax.apply_if_finite"),
     "side_read": (training(apply=read_on_the_side), PARAMS, "Read rows only inside the loss"),
@@ -240,7 +253,7 @@ COSTLY = {
     "frozen": (training(tx=freezing(optax.set_to_zero())), PARAMS, "jaxsparse.lift"),
     "member": (
         training(of_table(lambda t, i: jax.nn.standardize(t[i[0] % 4], axis=0)[i])),
-        {"t": array(4, ROWS // 4, WIDTH)},
+        MEMBERS,
         "because the model selects that much",
     ),
 }
@@ -261,6 +274,40 @@ def test_a_table_sized_temporary_is_named(name):
         assert expected in only_problem(report)
     else:
         assert report.problems == []
+
+
+MOVED = {
+    "cast": (cast_twice, PARAMS),
+    "reordered": (reordered, PARAMS),
+    "columns": (lambda t, i: t[:, jnp.array([0, 3, 5])][i], PARAMS),
+    "members": (lambda t, i: jax.vmap(lambda f, j: t[f][j])(i % 4, i), MEMBERS),
+    "tanh": (lambda t, i: jnp.tanh(t)[i], PARAMS),
+}
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_work_that_grad_moves_behind_the_lookup_is_healthy(name):
+    lookup, params = MOVED[name]
+    report = check(*training(of_table(lookup), jaxsparse.sgd(0.1)), params)
+    assert report.problems == [] and "sparse gradient, in place" in str(report)
+
+
+OUTSIDE_GRAD = {
+    "cast": (cast_before_a_loop, "table[ids].astype"),
+    "reordered": (reordered_before_a_loop, "table[order[ids]]"),
+    "fused": (reordered, "table[order[ids]]"),
+}
+
+
+@pytest.mark.parametrize("name", OUTSIDE_GRAD)
+def test_the_same_work_outside_grad_is_named_if_xla_stores_its_result(name):
+    lookup, fix = OUTSIDE_GRAD[name]
+    step = jax.jit(lookup)
+    report = jaxsparse.check_step(step, PARAMS["t"], IDS)
+    is_stored = extra_bytes(compile_as_users_do(step.lower(PARAMS["t"], IDS))) >= ROWS * WIDTH
+    if ALL_ARE_COSTLY:
+        assert is_stored == (name != "fused")
+    assert [line_of(lookup) in x and fix in x for x in report.problems] == [True] * is_stored
 
 
 def test_a_pass_that_needs_no_memory_is_named():
