@@ -8,6 +8,7 @@ from jax import lax
 
 import jaxsparse
 from tests.autodiff.programs import LOOKUPS, RESHAPED, WRAPPERS, model
+from tests.autodiff.transforms import KEEP_ROWS_APART, MIX_ROWS
 from tests.helpers import normal
 
 IDS = np.array([1, 7, 1, -1, 0])
@@ -28,6 +29,17 @@ def test_rows_that_are_not_listed_do_not_matter(lookup, wrappers):
     assert len(rows) < 20  # So that most rows are spoiled.
     spoiled = np.where(np.isin(np.arange(400), list(rows))[:, None], table, table + 1)
     assert loss(spoiled, IDS) == loss(table, IDS)
+
+
+@pytest.mark.parametrize("name", ["normalized", "lora", "interleaved", "custom_vjp", "centered"])
+def test_a_lookup_after_work_on_the_table_lists_the_rows_that_matter(name):
+    def loss(params):
+        return jnp.sin((KEEP_ROWS_APART | MIX_ROWS)[name](*params, IDS)[IDS]).sum()
+
+    params = normal(0, 400, 4), normal(1, 4, 4)
+    rows, grads = jax.jit(lambda p: (jaxsparse.rows_read(loss)(p), jax.grad(loss)(p)))(params)
+    assert listed(rows[0]) >= set(np.flatnonzero(grads[0].any(1)))
+    assert name in MIX_ROWS or len(listed(rows[0])) < 20
 
 
 def test_what_each_kind_of_leaf_gives():

@@ -26,6 +26,7 @@ from ..._backend import use_mesh_of
 from ..._compat import scan_layout
 from ..._rows.bcoo import is_bcoo, stored, with_data
 from ..._types import TreeDef
+from ..lookups_first import may_move, with_lookups_first
 from . import views
 from .views import Boxes, Shape, ToOperand
 
@@ -100,12 +101,26 @@ def rows_read(fun: Callable[..., Any]) -> Callable[..., Any]:
             results = jax.tree.leaves(fun(structure.unflatten(rebuilt), *args, **kwargs))
             return [x for x in results if isinstance(x, jax.core.Tracer)]
 
-        def compute() -> list[Any]:
-            program = jax.make_jaxpr(traced_results)(arrays)
+        def read(program: _jaxprs.Program) -> _Reader:
             reader = _Reader(writes_refs=_writes_refs(program))
             inputs = [Unknown((View(i, jnp.shape(x)),)) for i, x in enumerate(arrays)]
             reader.read_whole(reader.run(program, inputs), _jaxprs.opened(program).outvars)
-            return [reader.ids(i, jnp.shape(x)) for i, x in enumerate(arrays)]
+            return reader
+
+        def compute() -> list[Any]:
+            program = jax.make_jaxpr(traced_results)(arrays)
+            reader = moved = read(program)
+            # As written, `(table @ w)[ids]` reads the whole table, but only some rows reach the result.
+            if (
+                reader.whole
+                and may_move(program, len(program.out_avals), at_any_cost=False)
+                and (forward := with_lookups_first(program, [False] * len(arrays)))
+            ):
+                moved = read(jax.make_jaxpr(forward)(arrays))
+            return [
+                (moved if i in reader.whole else reader).ids(i, jnp.shape(x))
+                for i, x in enumerate(arrays)
+            ]
 
         with use_mesh_of(arrays):
             return structure.unflatten(_jaxprs.without_dead_code(compute))
