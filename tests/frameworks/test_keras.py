@@ -10,7 +10,7 @@ import pytest
 from keras import layers
 
 import jaxsparse
-from tests.helpers import assert_close, assert_same_bits
+from tests.helpers import assert_close, assert_same_bits, extra_bytes
 
 RNG = np.random.default_rng(0)
 X, Y, WEIGHTS = RNG.integers(20, size=(24, 3)), RNG.normal(size=(24, 1)), RNG.random(24)
@@ -204,6 +204,42 @@ def test_sparse_chooses_the_form_of_the_gradients_beside_dense_weights(sparse, m
     jaxsparse.keras.compile(model, jaxsparse.adamw(0.1, weight_decay=1), sparse=sparse, loss="mse")
     model.train_on_batch(np.arange(1), np.zeros((1, 1)))
     assert model.get_weights()[0][3, 0] == pytest.approx(0.9 if moves else 1)
+
+
+def with_lora(rows):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(rows, 8, "ones")])
+    model.layers[0].enable_lora(4, lora_alpha=2, a_initializer="ones")
+    model.add(layers.Flatten())
+    model.add(layers.Dense(1))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("tx", "optimizer"),
+    [
+        (jaxsparse.adagrad(0.1), lambda: keras.optimizers.Adagrad(0.1)),
+        (
+            jaxsparse.exact_adamw(0.1, eps=1e-12, weight_decay=0.2),
+            lambda: keras.optimizers.AdamW(0.1, weight_decay=0.2, epsilon=1e-12),
+        ),
+    ],
+    ids=["adagrad", "exact_adamw"],
+)
+def test_lora_trains_as_in_keras_at_the_batchs_cost(default_emitters, tx, optimizer):
+    ours, theirs = with_lora(1_000_000), with_lora(30)  # No id is above 20.
+    jaxsparse.keras.compile(ours, tx, sparse=True, loss="mse")
+    theirs.compile(optimizer(), "mse")
+    for model in ours, theirs:
+        model.fit(X, Y, epochs=2, **FIT)
+    assert ours.layers[0].lora_embeddings_b.numpy().all()
+    assert_close([x[:30] for x in ours.get_weights()], theirs.get_weights(), atol=1e-4)
+    step, state = step_and_state(ours)
+    report = jaxsparse.check_step(step, state, (X, Y))
+    assert "sparse gradient" in str(report)
+    assert report.problems == []
+    compiled = step.lower(state, (X, Y)).compile()
+    assert extra_bytes(compiled) < 0.01 * 1_000_000 * 8 * 4
 
 
 def test_sparse_true_refuses_what_it_cannot_make_sparse():
