@@ -65,9 +65,11 @@ def embedding_bag(
     """
     if combiner not in _COMBINERS:
         raise ValueError(f"combiner is {combiner!r}. Choose one of {_COMBINERS}.")
-    table, given = jnp.asarray(table), as_integers(ids, "ids")
+    table = jnp.asarray(table)
+    _check_table(table, ids)
+    given = as_integers(ids, "ids")
     factors = None if weights is None else jnp.asarray(weights)
-    _check_shapes(table, given, factors)
+    _check_shapes(given, factors)
     if factors is not None:
         factors = widened(factors).astype(jnp.finfo(_backend.widen(table.dtype)).dtype)
     bags, valid = Bags(table, _row_ids(given, len(table), padding_id), factors), None
@@ -136,7 +138,7 @@ def _by_segment(bags: Bags, segments: Array | np.ndarray, count: int | None) -> 
                 "segment_ids is traced, so the number of bags cannot be read from it. "
                 "Pass num_segments."
             )
-        count = int(np.max(np.asarray(segments), initial=-1)) + 1
+        count = max(int(np.asarray(segments).max()) + 1, 0) if segments.size else 0
     if isinstance(segments, np.ndarray):
         segments = np.where(segments < count, segments.astype(np.int64), -1).clip(-1)
     segments = narrow(jnp.asarray(segments), count)
@@ -169,9 +171,11 @@ def _combined(bags: Bags, combiner: str) -> Array:
     real, dtype = bags.ids != -1, jnp.finfo(bags.dtype).dtype
     factors = jnp.where(real, 1 if bags.weights is None else bags.weights, 0).astype(dtype)
     if bags.weights is not None:
-        # Scaling all the weights of a bag changes neither `mean` nor `sqrtn`. Dividing them by the
-        # largest keeps their squares from overflowing or underflowing.
-        scale = lax.stop_gradient(_reduce(bags, jnp.abs(factors), maximum=True))
+        # Scaling all the weights of a bag changes neither `mean` nor `sqrtn`. Dividing them by about
+        # the largest keeps their squares from overflowing or underflowing. A power of two rounds
+        # nothing, so weights that cancel still do.
+        largest = lax.stop_gradient(_reduce(bags, jnp.abs(factors), maximum=True))
+        scale = _power_of_two_below(largest)
         factors /= _for_each_id(bags, jnp.where(scale > 0, scale, 1))
         bags = dataclasses.replace(bags, weights=factors)
     pooled = _sum(bags)
@@ -179,6 +183,15 @@ def _combined(bags: Bags, combiner: str) -> Array:
     divisor = jnp.where(total == 0, 1, total)
     divisor = divisor if combiner == "mean" else jnp.sqrt(divisor)
     return jnp.where(total == 0, 0, pooled / divisor.astype(pooled.dtype))
+
+
+def _power_of_two_below(x: Array) -> Array:
+    """Rounds floats toward zero to a power of two, by clearing the bits of the mantissa."""
+    bits, mantissa = (
+        lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}"),
+        jnp.finfo(x.dtype).nmant,
+    )
+    return lax.bitcast_convert_type(bits >> mantissa << mantissa, x.dtype)
 
 
 def _sum(bags: Bags) -> Array:
@@ -212,12 +225,19 @@ def _check_offsets(offsets: np.ndarray, size: int) -> None:
         )
 
 
-def _check_shapes(table: Array, ids: Array | np.ndarray, weights: Array | None) -> None:
-    if table.ndim == 0 or not jnp.issubdtype(table.dtype, jnp.inexact):
-        raise TypeError(
-            f"table is {table.dtype}{list(table.shape)}, but must be rows of floats. "
-            "The order is embedding_bag(table, ids)."
-        )
+def _check_table(table: Array, ids: Integers) -> None:
+    if table.ndim and jnp.issubdtype(table.dtype, jnp.inexact):
+        return
+    is_swapped = not table.ndim or jnp.issubdtype(getattr(ids, "dtype", int), jnp.inexact)
+    fix = (
+        "The order is embedding_bag(table, ids)."
+        if is_swapped
+        else "Tables must be floats, so cast or dequantize this one: table.astype('float32')."
+    )
+    raise TypeError(f"table is {table.dtype}{list(table.shape)}, but must be rows of floats. {fix}")
+
+
+def _check_shapes(ids: Array | np.ndarray, weights: Array | None) -> None:
     if ids.ndim == 0:
         raise ValueError("ids is a scalar, but needs a last axis to pool over. Pass ids[None].")
     if weights is not None and weights.shape != ids.shape:

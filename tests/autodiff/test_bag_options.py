@@ -123,3 +123,32 @@ def test_jvp_vmap_and_second_derivatives_are_those_of_indexing():
 def test_mistakes_say_what_to_do(ids, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         embedding_bag(RAMP, ids, **options)
+
+
+@pytest.mark.parametrize(
+    "weights", [[7, -3, -4], [1, 2, -3], [7 * 2.0**100, -3 * 2.0**100, -(2.0**102)]]
+)
+def test_a_mean_whose_weights_cancel_is_zero(backend, weights):
+    table, weights = jnp.arange(7.0)[:, None], np.float32(weights)
+    for layout in {}, {"offsets": [0, 3]}, {"segment_ids": [0, 0, 0]}:
+        assert not jaxsparse.embedding_bag(
+            table, [0, 1, 2], weights, combiner="mean", **layout
+        ).any()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "int8"])
+def test_segments_and_offsets_of_any_integer_type_give_the_bags(backend, dtype):
+    table, ids = jnp.arange(4.0)[:, None], np.array([1, 2, 3], dtype)
+    for convert in np.array, jnp.array:
+        for layout in {"segment_ids": [0, 2, 2]}, {"offsets": [0, 1, 1, 3]}:
+            layout = {name: convert(x, dtype) for name, x in layout.items()}
+            assert jaxsparse.embedding_bag(table, ids, **layout).tolist() == [[1], [0], [5]]
+    assert jaxsparse.embedding_bag(table, ids[:0], segment_ids=ids[:0]).shape == (0, 1)
+
+
+def test_a_table_of_integers_is_told_apart_from_swapped_arguments():
+    integers = jnp.zeros((3, 2), jnp.int8)
+    with pytest.raises(TypeError, match=r"int8\[3, 2\].*Tables must be floats"):
+        jaxsparse.embedding_bag(integers, [[0, 1]])
+    with pytest.raises(TypeError, match="The order is"):
+        jaxsparse.embedding_bag(integers, jnp.zeros((3, 2)))
