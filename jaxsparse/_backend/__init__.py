@@ -2,14 +2,20 @@
 
 from .dispatch import run
 from .entries import MAX_ROWS, Entries, along_rows
-from .fusing import FusedResult, request_fusing, step_with_fused_results
+from .fusing import (
+    FusedResult,
+    request_fusing,
+    requested_seeds,
+    step_or_fuse,
+    step_with_fused_results,
+)
 from .hash_table import WIDTH, Find, HashTable, Insert
 from .job import Bags, Job, Overwrite, Result, RowDots
 from .kernels import cpu_backend
 from .memory import keep_memory, largest_kept_block
 from .mesh import mesh_of, replicated, sharding_of, untyped, use_mesh_of, without_mesh
 from .pages import on_huge_pages
-from .precision import is_half, round_to, widen, widened
+from .precision import FLOATS, is_half, is_supported, refuse_narrow, round_to, widen, widened
 from .rule import IDENTITY, Rule, Slot, Step
 from .sharding.arrays import appended, full_like, selected, shard_like, take, where
 from .sharding.operations import (
@@ -24,6 +30,7 @@ from .sharding.operations import (
 from .xla.reference import rows_of, segments_of
 
 __all__ = [
+    "FLOATS",
     "IDENTITY",
     "MAX_ROWS",
     "WIDTH",
@@ -47,14 +54,17 @@ __all__ = [
     "cpu_backend",
     "full_like",
     "is_half",
+    "is_supported",
     "keep_memory",
     "largest_kept_block",
     "mesh_of",
     "on_huge_pages",
     "overwrite",
     "read_rows",
+    "refuse_narrow",
     "replicated",
     "request_fusing",
+    "requested_seeds",
     "round_to",
     "rows_of",
     "run",
@@ -63,6 +73,7 @@ __all__ = [
     "shard_like",
     "sharding_of",
     "step",
+    "step_or_fuse",
     "step_with_fused_results",
     "sum_bags",
     "take",

@@ -27,7 +27,7 @@ import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -120,16 +120,8 @@ def step_with_fused_results(
     seeds = _seeds_if_fusing(jobs, tables) if jobs and len(tables) == len(jobs) else None
     if seeds is None:
         return [(result, None) for result in operations.step(jobs)]
-    # The primitive holds a jaxpr without constants, and jit keeps any constants in an inner one. jit
-    # gets new function objects, or it would reuse a trace after JAXSPARSE_CPU_BACKEND has changed.
-    two_passes, one_pass = (jax.jit(functools.partial(f)) for f in (_two_passes, _one_pass))
     operands = list(jobs), tables, seeds
-    unfused, shapes = jax.make_jaxpr(two_passes, return_shape=True)(*operands)
-    fused = jax.make_jaxpr(one_pass)(*operands)
-    leaves = _step_or_fuse.bind(
-        *jax.tree.leaves(operands), jaxpr=_jaxprs.opened(unfused), fused=_Hidden(fused)
-    )
-    updates, new_tables, states = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    updates, new_tables, states = step_or_fuse(_two_passes, _one_pass, *operands)
     trace = get_opaque_trace_state()
     return [
         (Result(update, state), FusedResult(old, new, seed, trace, job.grad.ids))
@@ -139,11 +131,46 @@ def step_with_fused_results(
     ]
 
 
+def step_or_fuse(
+    two_passes: Callable[..., Tree], one_pass: Callable[..., Tree], *operands: Tree
+) -> Tree:
+    """Traces two programs for one step, and leaves the choice between them to `_drop_dead_code`.
+
+    Args:
+        two_passes: Returns a list of updates as summed entries, a list of the new tables, and then
+            anything else.
+        one_pass: Returns the same leaves, without those of the updates.
+        *operands: The arguments of both functions, which must close over no tracer.
+
+    Returns:
+        The results of `two_passes`.
+    """
+    # The primitive holds a jaxpr without constants, and jit keeps any constants in an inner one. jit
+    # gets new function objects, or it would reuse a trace after JAXSPARSE_CPU_BACKEND has changed.
+    two_passes, one_pass = (jax.jit(functools.partial(f)) for f in (two_passes, one_pass))
+    unfused, shapes = jax.make_jaxpr(two_passes, return_shape=True)(*operands)
+    fused = jax.make_jaxpr(one_pass)(*operands)
+    leaves = _step_or_fuse.bind(
+        *jax.tree.leaves(operands), jaxpr=_jaxprs.opened(unfused), fused=_Hidden(fused)
+    )
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def requested_seeds(tables: Sequence[Array]) -> list[Array | None]:
+    """Returns the seed that `request_fusing` has given for each table in this trace, or else None."""
+    request = _current_request()
+    return [request.seeds.get(id(table)) if request else None for table in tables]
+
+
+def _current_request() -> _Request | None:
+    request = _request.get()
+    return request if request and request.trace == get_opaque_trace_state() else None
+
+
 def _seeds_if_fusing(jobs: Sequence[Job], tables: list[Array]) -> list[Array | None] | None:
     """Returns each table's rounding seed if fusing is requested or worthwhile, and otherwise None."""
-    request = _request.get()
-    if request and request.trace == get_opaque_trace_state():
-        return [request.seeds.get(id(table)) for table in tables]
+    if _current_request():
+        return requested_seeds(tables)
     if not all(map(is_traced, tables)) or jax.sharding.get_abstract_mesh().manual_axes:
         return None
     size = sum(j.grad.capacity * math.prod(j.grad.row_shape) * j.dtype.itemsize for j in jobs)
@@ -191,7 +218,7 @@ def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn 
     jaxpr, wanted = eqn.params["jaxpr"], used
     if eqn.params["fused"]:
         fused = _jaxprs.opened(eqn.params["fused"].program)
-        # The results are the ids and values of each update, then the new tables, then the state.
+        # The results are the ids and values of each update, then the new tables, then all else.
         update_leaves = len(used) - len(fused.outvars)
         updates_used, rest_used = used[:update_leaves], used[update_leaves:]
         table_count = update_leaves // 2

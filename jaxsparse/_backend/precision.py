@@ -8,6 +8,21 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 _U32 = np.uint32
+FLOATS = "bfloat16, float16, float32 or float64"  # The real dtypes that work, for messages.
+
+
+def is_supported(dtype: DTypeLike) -> bool:
+    """Says whether weights, gradients and moments may have `dtype`: a float of 16 bits or more."""
+    return jnp.issubdtype(dtype, jnp.inexact) and jnp.dtype(dtype).itemsize > 1
+
+
+def refuse_narrow(dtype: DTypeLike) -> None:
+    """Raises a TypeError for a float of 8 bits or fewer, which JAX does not promote to float32."""
+    if jnp.issubdtype(dtype, jnp.inexact) and not is_supported(dtype):
+        raise TypeError(
+            f"A parameter, gradient or state is {jnp.dtype(dtype)}, which is too narrow to train. "
+            f"Cast it to {FLOATS}."
+        )
 
 
 def is_half(dtype: DTypeLike | None) -> bool:

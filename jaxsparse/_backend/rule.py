@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from .._types import Hyper
-from .precision import widen
+from .precision import refuse_narrow, widen
 
 
 class Slot(NamedTuple):
@@ -153,6 +153,8 @@ class Step:
 def arithmetic_dtype(grad: Array, *others: Array | None) -> jnp.dtype:
     """Returns the compute dtype: the widest float type of the operands, and at least float32."""
     dtypes = [jnp.result_type(x) for x in (grad, *others) if x is not None]
+    for dtype in dtypes:
+        refuse_narrow(dtype)
     return jnp.result_type(
         jnp.float32, *(widen(d) for d in dtypes if jnp.issubdtype(d, jnp.inexact))
     )

@@ -13,11 +13,12 @@ from jax.experimental.sparse import BCOO
 from .. import _backend, _jaxprs
 from .._backend import Job
 from .._compat import is_traced
-from .._rows import SparseRows
+from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import stored, with_data
 from .._types import Params, State, Tree, TreeDef, Updates
 from .core.rounding import SeedSource, seed_source, seeds_of
 from .core.trees import Gradients, is_leaf, shape_of
+from .if_finite import replace_if_finite
 
 
 def apply_updates(params: Params, updates: Updates, *, key: Array | None = None) -> Params:
@@ -79,6 +80,8 @@ def apply_gradients(
             "The order is apply_gradients(tx, grads, state, params)."
         )
 
+    if any(map(is_sparse, jax.tree.leaves(grads, is_leaf=is_sparse))):
+        tx = replace_if_finite(tx)
     params, restore = _set_aside_untrained(params, grads, state)
 
     def step(fuse: bool) -> tuple[Params, State]:

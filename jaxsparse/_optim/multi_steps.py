@@ -7,6 +7,7 @@ call the whole buffer becomes one sparse gradient for the inner optimizer.
 
 import math
 import operator
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,14 +15,18 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from .._backend import Entries, widen
-from .._masks import tree_for
+from .. import _backend
+from .._backend import Entries, along_rows, widen
+from .._masks import spread, tree_for
 from .._rows import SparseRows, is_sparse
 from .._rows.bcoo import is_bcoo, stored
-from .._types import Params, State, Tree, Updates
+from .._types import Params, State, Tree, TreeDef, Updates
+from .core.conditional import update_if
 from .core.transform import SparseTransformation, with_checks
-from .core.trees import Gradients, shape_of
+from .core.trees import Gradients, is_leaf, shape_of
 from .lift import lift_if_needed
+
+_SLOTS = "a tree like the parameters, with a number of ids at each table and None elsewhere"
 
 
 class MultiStepsState(NamedTuple):
@@ -32,6 +37,7 @@ class MultiStepsState(NamedTuple):
         gradient_step: The number of steps that the inner optimizer has taken.
         inner_opt_state: The inner optimizer's state.
         acc_ids: For a table, the ids of each micro-batch, of shape `[k, slots]` and padded with -1.
+            Only the first `mini_step` micro-batches are waiting, and the others are out of date.
             For any other parameter, an unused scalar, because orbax cannot save an empty array.
         acc_grads: For a table, one row of values for each of `acc_ids`. For any other parameter,
             the sum of its gradients.
@@ -54,13 +60,18 @@ class MultiSteps(SparseTransformation):
     are zero for dense parameters. Time and memory depend on the size of the micro-batches and not
     of the tables. A gradient of `None` counts as zero.
 
+    Under jit, a call that only waits costs about one micro-batch, whatever k is, as long as `update`
+    is given the parameters and its updates go straight to `apply_updates`. A run may carry on with
+    the same state under another k.
+
     Args:
         opt: The transformation that takes the step. A stock optax transformation is passed through
             `lift`.
         every_k_schedule: k, which must be a number and not a schedule.
         slots: A tree like the parameters, or a function of the parameters that returns one. At a
             table it has the largest number of ids that one micro-batch looks up, and elsewhere it
-            has `None`. A gradient with more ids raises an error when it is traced.
+            has `None`. Under `optax.masked` or `optax.partition`, it may also cover the parameters
+            that they leave out. A gradient with more ids raises an error when it is traced.
         use_grad_mean: Whether to step on the mean of the gradients rather than their sum.
 
     >>> tx, table = jaxsparse.MultiSteps(jaxsparse.sgd(1.0), 2, slots=1), jnp.zeros(3)
@@ -116,7 +127,12 @@ class _Accumulator(NamedTuple):
     mean: bool
 
     def init(self, params: Params) -> MultiStepsState:
-        slots = tree_for(self.slots, params)
+        structure: TreeDef
+        leaves, structure = jax.tree.flatten(params, is_leaf=is_bcoo)
+        slots = spread(tree_for(self.slots, params), params, is_bcoo, "slots", expected=_SLOTS)
+        for size in slots:
+            if size is not None and not (hasattr(size, "__index__") and operator.index(size) >= 0):
+                raise ValueError(f"slots must be {_SLOTS}. It has {size!r} for one parameter.")
 
         def ids(_: Array, size: int | None) -> Array:
             return jnp.full(() if size is None else (self.k, size), -1, jnp.int32)
@@ -128,13 +144,7 @@ class _Accumulator(NamedTuple):
                 return jnp.zeros_like(param, widen(param.dtype))
             return jnp.zeros((self.k, size, *row), widen(param.dtype))
 
-        try:
-            trees = [jax.tree.map(f, params, slots, is_leaf=is_bcoo) for f in (ids, grads)]
-        except (ValueError, TypeError) as error:
-            raise ValueError(
-                "slots must be a tree like the parameters, with a number of ids at each table and None "
-                f"elsewhere. {error}"
-            ) from None
+        trees = [structure.unflatten(map(f, leaves, slots)) for f in (ids, grads)]
         return MultiStepsState(
             jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), self.inner.init(params), *trees
         )
@@ -155,28 +165,26 @@ class _Accumulator(NamedTuple):
         # A parameter that is `None` has no accumulator.
         present = [i for i, x in enumerate(ids) if hasattr(x, "shape")]
         for i in present:
+            ids[i], values[i] = _with_room(self.k, ids[i], values[i])
             ids[i], values[i] = _added(grads, i, ids[i], values[i], state.mini_step)
+        # The count exceeds k if k was lowered while micro-batches were waiting.
+        count = state.mini_step + 1
+        due = count >= self.k
 
-        def step(inner: State) -> tuple[Updates, State]:
+        def step() -> tuple[Updates, State]:
             totals: list[Array | SparseRows | None] = [None] * len(ids)
             for i in present:
-                totals[i] = _total(ids[i], values[i] / (self.k if self.mean else 1), shapes[i])
-            return self.inner.update(grads.as_updates(totals), inner, params, **extra)
+                totals[i] = _total(ids[i], values[i], shapes[i], count, self.mean)
+            return self.inner.update(
+                grads.as_updates(totals), state.inner_opt_state, params, **extra
+            )
 
-        like = jax.eval_shape(step, state.inner_opt_state)
-
-        def wait(inner: State) -> tuple[Updates, State]:
-            # A SparseRows whose leaves are all zeros holds only padding, and so touches no row.
-            zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like[0])
-            return zeros, jax.tree.map(lambda x, new: jnp.asarray(x, new.dtype), inner, like[1])
-
-        due = state.mini_step == self.k - 1
-        results, inner = lax.cond(due, step, wait, state.inner_opt_state)
+        results, inner = update_if(due, step, state.inner_opt_state, params, "MultiSteps")
         for i in present:  # Only sums need clearing. Later micro-batches overwrite a table's ids.
             values[i] = values[i] if ids[i].ndim == 2 else jnp.where(due, 0, values[i])
         done = jnp.where(due, optax.safe_increment(state.gradient_step), state.gradient_step)
         return results, MultiStepsState(
-            (state.mini_step + 1) % self.k,
+            jnp.where(due, 0, count),
             done,
             inner,
             grads.unflatten(ids),
@@ -214,7 +222,60 @@ def without_pending(
             acc_ids=jax.tree.map_with_path(kept, node.acc_ids),
         )
 
-    return jax.tree.map(cleared, state, is_leaf=lambda node: isinstance(node, MultiStepsState))
+    return jax.tree.map(cleared, state, is_leaf=_is_state)
+
+
+def without_frozen(
+    state: State, fresh: State, flags: Mapping[jax.tree_util.KeyPath, Array], params: Params
+) -> State:
+    """Drops the accumulated gradients of frozen rows, in each `MultiSteps` that is about to step.
+
+    Those gradients arrived before the rows were frozen. Looking at them in every call would cost k
+    micro-batches.
+
+    Args:
+        state: The state of any transformation.
+        fresh: The shapes of that transformation's initial state, which show each k.
+        flags: For the path of each table, a boolean for each index of its first axis.
+        params: The parameters, or anything with their paths and shapes.
+
+    Returns:
+        The state, in which those entries have become padding, and those rows of a sum are zero.
+    """
+    shapes = {path: shape_of(x) for path, x in jax.tree.leaves_with_path(params, is_leaf=is_leaf)}
+
+    def cleared(node: MultiStepsState, first: MultiStepsState) -> MultiStepsState:
+        def kept_ids(path: jax.tree_util.KeyPath, ids: Array, first_ids: Array) -> Array:
+            if path not in flags or not ids.ndim:
+                return ids
+            runs = max(math.prod(shapes[path][1:-1]), 1)
+
+            def drop() -> Array:
+                return jnp.where(_backend.take(flags[path], (ids // runs,)), -1, ids)
+
+            return lax.cond(node.mini_step + 1 >= len(first_ids), drop, lambda: ids)
+
+        def kept_sums(path: jax.tree_util.KeyPath, sums: Array, ids: Array) -> Array:
+            if path not in flags or ids.ndim:
+                return sums
+            return _backend.where(along_rows(flags[path], sums), jnp.zeros((), sums.dtype), sums)
+
+        return node._replace(
+            inner_opt_state=without_frozen(
+                node.inner_opt_state, first.inner_opt_state, flags, params
+            ),
+            acc_ids=jax.tree.map_with_path(kept_ids, node.acc_ids, first.acc_ids),
+            acc_grads=jax.tree.map_with_path(kept_sums, node.acc_grads, node.acc_ids),
+        )
+
+    firsts = filter(_is_state, jax.tree.leaves(fresh, is_leaf=_is_state))
+    return jax.tree.map(
+        lambda x: cleared(x, next(firsts)) if _is_state(x) else x, state, is_leaf=_is_state
+    )
+
+
+def _is_state(node: object) -> bool:
+    return isinstance(node, MultiStepsState)
 
 
 def _sparse_ndim(shape: tuple[int, ...]) -> int:
@@ -224,6 +285,14 @@ def _sparse_ndim(shape: tuple[int, ...]) -> int:
     seen.
     """
     return max(len(shape) - 1, 1)
+
+
+def _with_room(k: int, ids: Array, values: Array) -> tuple[Array, Array]:
+    """Returns the accumulators of one leaf, lengthened if they were made for a smaller k."""
+    if ids.ndim < 2 or len(ids) >= k:
+        return ids, values
+    widths = [(0, k - len(ids)), *[(0, 0)] * (values.ndim - 1)]
+    return jnp.pad(ids, widths[:2], constant_values=-1), jnp.pad(values, widths)
 
 
 def _added(
@@ -257,19 +326,25 @@ def _added(
             f"The gradient at {grads.name(i)} has {len(rows)} slots, but the state has {ids.shape[1]}. "
             f"Set its entry in slots to at least {len(rows)}."
         )
-    new = summed.values.reshape(1, len(rows), *values.shape[2:]).astype(values.dtype)
+    new = summed.values.reshape(len(rows), *values.shape[2:]).astype(values.dtype)
     return (
         ids.at[place].set(jnp.pad(rows, (0, spare), constant_values=-1)),
-        lax.dynamic_update_slice_in_dim(values, new, place, axis=0),
+        values.at[place, : len(rows)].set(new),
     )
 
 
-def _total(ids: Array, values: Array, shape: tuple[int, ...]) -> Array | SparseRows:
-    """Returns one leaf's accumulated gradient: the dense sum, or a `SparseRows` of every entry."""
+def _total(
+    ids: Array, values: Array, shape: tuple[int, ...], count: Array, mean: bool
+) -> Array | SparseRows:
+    """Returns the sum or mean of one leaf's first `count` micro-batches."""
     if ids.ndim < 2:
-        return values
+        return values / (count.astype(values.dtype) if mean else 1)
+    ids = jnp.where(jnp.arange(len(ids))[:, None] < count, ids, -1).reshape(-1)
     rows, flat = (
         math.prod(shape[: _sparse_ndim(shape)]),
-        values.reshape(ids.size, *values.shape[2:]),
+        values.reshape(len(ids), *values.shape[2:]),
     )
-    return SparseRows._from_entries(Entries(ids.reshape(-1), flat, rows, summed=False), shape)
+    entries = Entries(ids, flat, rows, summed=False)
+    if mean:  # Dividing the values would materialize a second buffer.
+        entries = entries.scaled(1 / count.astype(jnp.finfo(flat.dtype).dtype))
+    return SparseRows._from_entries(entries, shape)

@@ -36,7 +36,8 @@ def summed_again(entries: Entries) -> Entries:
         return _marked_summed(entries) if intact else _summed(entries)
     with _backend.use_mesh_of(entries):
         entries = varying_alike(jax.tree.map(_backend.replicated, entries))
-        return lax.cond(intact, _marked_summed, _summed, entries)
+        # XLA avoids a copy only if the branch that passes its operand on is the one for false.
+        return lax.cond(~intact, _summed, _marked_summed, entries)
 
 
 @jax.jit

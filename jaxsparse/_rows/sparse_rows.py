@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from .. import _backend
 from .._backend import Entries, FusedResult
 from .._compat import is_traced
-from . import algebra, bcoo, guard
+from . import algebra, bcoo, finite, guard
 from .indices import as_integers, count_rows, ravel, unravel
 from .moved import summed_again
 from .regroup import regroup
@@ -30,7 +30,8 @@ class _Advising(type):
     def __repr__(cls) -> str:
         return (
             "SparseRows (wrap a stock optax transformation in jaxsparse.lift; "
-            "give tree.map is_leaf=jaxsparse.is_sparse)"
+            "give tree.map is_leaf=jaxsparse.is_sparse; "
+            "give optax.partition and optax.masked a tree of labels, not a function)"
         )
 
 
@@ -62,6 +63,7 @@ class SparseRows(metaclass=_Advising):
         "_coalesced",
         "_finished_by",
         "_fused",
+        "_layout",
         "_leaves",
         "_shape",
         "_slots",
@@ -70,7 +72,7 @@ class SparseRows(metaclass=_Advising):
     )
     __array_ufunc__ = None  # Makes NumPy defer to the reflected operators.
 
-    # The pytree holds only `_leaves`. The four attributes after it are lost in flattening, so no
+    # The pytree holds only `_leaves`. The five attributes after it are lost in flattening, so no
     # deferred work ever leaves a trace.
     _leaves: tuple[Any, Any]
     _coalesced: Entries | None  # The leaves as summed entries, with the indices unsealed.
@@ -80,6 +82,7 @@ class SparseRows(metaclass=_Advising):
     _uncoalesced: Entries | None
     _fused: FusedResult | None  # The table with this update added. See `_backend/fusing.py`.
     _finished_by: str | None  # See `_optim/core/must_be_last.py`.
+    _layout: finite.Layout | None  # See `finite.py`.
     _shape: tuple[int, ...]
     _sparse_ndim: int
     _slots: int
@@ -103,7 +106,7 @@ class SparseRows(metaclass=_Advising):
         self._leaves = (guard.seal(summed.ids, summed.table_rows), summed.values)
         self._coalesced = summed
         self._uncoalesced = given if is_traced(summed.values) else None
-        self._fused = self._finished_by = None
+        self._fused = self._finished_by = self._layout = None
         self._shape, self._slots = shape, summed.capacity
         self._sparse_ndim = len(shape) - given.values.ndim + 1
 
@@ -124,6 +127,15 @@ class SparseRows(metaclass=_Advising):
     def _already_added_to(self, param: Array, seed: Array | None = None) -> Array | None:
         """Returns `param + self` if the step that made this update has prepared that sum."""
         return self._fused.new if self._fused and self._fused.stands_for(param, seed) else None
+
+    def _note_update(self, update: SparseRows) -> None:
+        """Notes that a transformation inside `optax.apply_if_finite` has made `update` of this."""
+        layout, new = self._own_layout(), update._own_layout()
+        layout.becomes = None if new is layout else new
+
+    def _own_layout(self) -> finite.Layout:
+        self._layout = self._layout or finite.Layout(self._sparse_ndim, self._slots, self.dtype)
+        return self._layout
 
     def _with_values(self, values: Array) -> SparseRows:
         summed = self._entries()
@@ -278,15 +290,25 @@ class SparseRows(metaclass=_Advising):
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         keys = map(jax.tree_util.GetAttrKey, ("indices", "values"))
-        children = tuple(zip(keys, self._leaves, strict=True))
-        return children, (self._shape, self._sparse_ndim, self._slots)
+        leaves, sparse_ndim, slots = self._leaves, self._sparse_ndim, self._slots
+        if self._uncoalesced and finite.is_flattened_for_the_test():
+            leaves = leaves[0], jnp.where(finite.is_finite(self._uncoalesced), 0.0, jnp.nan)
+        elif self._layout and finite.is_in_branch("reject_update"):
+            layout = self._layout.last()
+            sparse_ndim, slots = layout.sparse_ndim, layout.slots
+            ids, values = self._entries().ids, self._leaves[1]
+            leaves = (
+                guard.seal(jnp.zeros_like(ids, shape=(slots,)), 0),
+                jnp.zeros_like(values, layout.dtype, (slots, *self._shape[sparse_ndim:])),
+            )
+        return tuple(zip(keys, leaves, strict=True)), (self._shape, sparse_ndim, slots)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> SparseRows:
         new = object.__new__(cls)
         new._shape, new._sparse_ndim, new._slots = static
         new._leaves, new._coalesced, new._uncoalesced = tuple(leaves), None, None
-        new._fused = new._finished_by = None
+        new._fused = new._finished_by = new._layout = None
         return new
 
 

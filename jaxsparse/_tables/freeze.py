@@ -11,7 +11,9 @@ means padding.
 optimizer is given zero gradients, zero weights and initial state for the frozen rows. Afterwards
 their old state is put back, and their updates are cleared.
 
-In both cases the state is just that of the wrapped optimizer, so a run can change the frozen rows
+**`MultiSteps`** may hold gradients from before a row was frozen. Those are dropped.
+
+In all these cases the state is just that of the wrapped optimizer, so a run can change the frozen rows
 at any step and carry on with the same state.
 
 **`exact_adamw`** is the exception. It postpones the decay and momentum steps of unlisted rows. Its
@@ -47,6 +49,8 @@ from .._optim.core.row_state import FreshState, row_state
 from .._optim.core.transform import SparseTransformation, with_checks
 from .._optim.core.trees import is_leaf, shape_of
 from .._optim.lift import lift_if_needed
+from .._optim.lift.update import accumulates
+from .._optim.multi_steps import without_frozen
 from .._rows import SparseRows, is_sparse
 from .._types import Params, State, Tree, TreeDef, Updates
 from .leaves import ChosenTable, chosen_tables
@@ -141,15 +145,17 @@ def _step(
     sparse = {path for path, x in jax.tree.leaves_with_path(grads, is_leaf=is_leaf) if is_sparse(x)}
     dense = {i: table for i, table in tables.items() if table.path not in sparse}
     grads = _masked(grads, flags, 0.0)
+    if flags and accumulates(state):
+        template = _like_params(grads) if params is None else params
+        state = without_frozen(state, jax.eval_shape(lambda: tx.init(template)), flags, template)
     if not dense:
         return tx.update(grads, state, params, **extra)
 
     # A dense step updates every row. Give frozen rows zero weights and fresh state for the step, so
     # that they add to no norm, then restore their state.
     flags = {table.path: table.given for table in dense.values()}
-    template = params = _masked(params, flags, 0.0)
-    if template is None:  # Fresh state comes from `tx.init`, which needs something like parameters.
-        template = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), grads, is_leaf=is_sparse)
+    params = _masked(params, flags, 0.0)
+    template = _like_params(grads) if params is None else params
     arrays, fresh = row_state(tx, template, state, dense), FreshState(tx, template)
     structure: TreeDef
     pairs, structure = jax.tree.flatten_with_path(state)
@@ -171,6 +177,11 @@ def _step(
 
     # The update that changes no bit is -0.0, since adding 0.0 would turn a weight of -0.0 into 0.0.
     return _masked(updates, flags, -0.0), jax.tree.map_with_path(restored, state)
+
+
+def _like_params(grads: Updates) -> Params:
+    """Returns zeros that stand in for the parameters in a call of `tx.init`."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), grads, is_leaf=is_sparse)
 
 
 def _masked(tree: Tree, flags: dict[KeyPath, Array], value: float) -> Tree:

@@ -30,7 +30,7 @@ MISTAKES = [
     ("wrap a stock optax transformation", lambda g: eqx.apply_updates([TABLE], [g])),
     ("Cannot call abstract method real", optax.tree.norm),
     ("Cannot call abstract method real", lambda g: update(optax.clip_by_global_norm(1), g)),
-    ("The indices of this SparseRows were overwritten", mask_by_a_function),
+    ("was masked in parts", mask_by_a_function),
     (
         "cond branches must have equal output types",
         lambda _: update(optax.apply_if_finite(jaxsparse.adam(0.1), 3), TABLE.astype("bfloat16")),

@@ -137,6 +137,37 @@ def test_state_may_gain_leaves_in_the_first_step():
     assert state.measurements["norm"] == 5
 
 
+@pytest.mark.parametrize("name", sorted(set(stock.NAMES) - REFUSED - {"monitor"}))
+def test_a_member_of_a_chain_keeps_the_tree_of_its_state(name):
+    tx, table = jaxsparse.chain(stock.build(name)), jax.ShapeDtypeStruct((5, 2), "float32")
+
+    def states(table):
+        state, grad = tx.init(table), SparseRows([1], jnp.ones((1, 2)), (5, 2))
+        return state, tx.update(grad, state, table, **stock.extra_arguments(name))[1]
+
+    before, after = jax.eval_shape(states, table)
+    assert jax.tree.structure(before) == jax.tree.structure(after)
+
+
+def test_zero_nans_in_a_chain_reports_and_removes_a_nan(backend):
+    tx, table = jaxsparse.chain(optax.zero_nans(), jaxsparse.sgd(1.0)), jnp.zeros(3)
+    table, state = take_step(tx, table, tx.init(table), SparseRows([0, 2], [np.nan, 1.0], (3,)))
+    assert table.tolist() == [0, 0, -1]
+    assert state[0].found_nan.item() is True
+
+
+@pytest.mark.parametrize("with_params", [False, True])
+@pytest.mark.parametrize("other", [jaxsparse.adam(0.1), optax.sgd(0.1)])
+def test_a_label_function_that_looks_inside_a_gradient_gets_advice(other, with_params):
+    def labels(tree):
+        return jax.tree.map(lambda x: "rows" if x.ndim == 2 else "other", tree)
+
+    tx = optax.partition({"rows": jaxsparse.sgd(1.0), "other": other}, labels)
+    params, grads = [jnp.zeros((3, 1))], [SparseRows([1], [[1.0]], (3, 1))]
+    with pytest.raises((TypeError, ValueError), match="a tree of labels"):
+        tx.update(grads, tx.init(params), params if with_params else None)
+
+
 def test_a_constant_for_each_row_is_looked_up():
     rates = jnp.arange(11.0)
     tx = optax.stateless(lambda g, _: {**g, "table": rates[:, None] * g["table"]})
@@ -155,7 +186,8 @@ def test_chain_lifts_each_member_by_itself():
 
 
 def test_ours_can_sit_inside_a_lifted_wrapper():
-    check_against_dense(optax.apply_if_finite(jaxsparse.adamw(0.1, nesterov=True), 2), (11, 3))
+    inner = jaxsparse.adamw(0.1, nesterov=True)
+    check_against_dense(optax.conditionally_transform(inner, lambda step: step % 2 == 0), (11, 3))
 
 
 def test_a_missing_gradient_leaves_parameter_and_moments_alone():

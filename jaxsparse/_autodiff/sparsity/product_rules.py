@@ -158,7 +158,7 @@ def _convert(eqn: JaxprEqn, x: Value) -> Product | None:
         else:
             cast = lax.convert_element_type(factor.array, new) if x.product else None
         return None if cast is None else Product(product.shape, (Factor(cast, factor.axes),))
-    if not _is_real(old):
+    if not _is_real(old) or 1 in (old.itemsize, new.itemsize):  # JAX does not promote float8.
         return None
     return dataclasses.replace(
         product, rounded=product.rounded or jnp.promote_types(old, new) != new

@@ -19,6 +19,7 @@ from ..._backend import Job, Rule, Slot, Step
 from ..._compat import is_traced
 from ..._rows import SparseRows, is_sparse
 from ..._rows.bcoo import stored
+from ..._rows.finite import is_in_branch
 from ..._types import Hyper, Params, State, Tree, Updates
 from .must_be_last import Final, check_unchanged, mark
 from .rounding import asks_for_rounding, round_ahead
@@ -91,6 +92,8 @@ def with_checks(
         with _backend.use_mesh_of(updates, state, params):
             results, state = update(updates, state, params, **extra)
         check_unchanged(updates, results)
+        if is_in_branch("do_update"):
+            _note_updates(updates, results)
         if must_be_last:
             mark(results, must_be_last)
         return results, state
@@ -98,6 +101,13 @@ def with_checks(
     transformation = SparseTransformation(checked_init, checked_update)
     transformation.must_be_last = must_be_last
     return transformation
+
+
+def _note_updates(grads: Updates, updates: Updates) -> None:
+    """Tells each sparse gradient what has become of it, for the reason given in `_rows/finite.py`."""
+    trees = (jax.tree.leaves(tree, is_leaf=is_sparse) for tree in (grads, updates))
+    for grad, update in zip(*(filter(is_sparse, leaves) for leaves in trees), strict=False):
+        grad._note_update(update)
 
 
 class Epilogue(NamedTuple):
@@ -136,6 +146,11 @@ def precondition(
     Returns:
         The stage.
     """
+    for name, dtype in (dtypes or {}).items():
+        if dtype is not None and not _backend.is_supported(dtype):
+            raise TypeError(
+                f"The state {name} cannot be kept in {jnp.dtype(dtype)}. Choose {_backend.FLOATS}."
+            )
     slots = [
         slot._replace(
             init=(init or {}).get(slot.name, slot.init),
@@ -194,6 +209,7 @@ def step_tree(
         leaf_step = dataclasses.replace(step, scale=epilogue.scale, decay=decay)
         if weights is not None:
             grads.check_shape(i, shape_of(weights[i]), "parameter")
+            _backend.refuse_narrow(jnp.result_type(stored(weights[i])))
         elif leaf_step.reads_param:
             raise ValueError(
                 "This optimizer reads the parameters: tx.update(grads, state, params)."

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.experimental.sparse import BCOO
 
 from ..._rows import SparseRows, is_sparse
@@ -61,6 +62,13 @@ class Gradients:
         self._paths = [path for path, _ in pairs]
         self._given = [leaf for _, leaf in pairs]
         self.leaves = [None if _is_float0(leaf) else stored(leaf) for leaf in self._given]
+        for i, leaf in enumerate(self.leaves):
+            if is_sparse(leaf) and any(isinstance(x, optax.MaskedNode) for x in leaf._leaves):
+                raise TypeError(
+                    f"The SparseRows at {self.name(i)} was masked in parts, by a function that "
+                    "labels its indices and values as if they were parameters. Give optax.partition "
+                    "and optax.masked a tree of labels, such as labels_fn(params)."
+                )
 
     def name(self, index: int) -> str:
         """Returns the path of the leaf at `index` as text, for errors."""

@@ -177,6 +177,8 @@ def exact_adamw(
         leaves = [leaf.dtype for leaf in jax.tree.leaves(mu)]
         if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in leaves):
             raise TypeError("exact_adamw takes real parameters. Split complex ones into two parts.")
+        for dtype in leaves:
+            _backend.refuse_narrow(dtype)
         dtype = jnp.result_type(jnp.float32, *leaves)
 
         def records(moment: Array, decays: bool) -> Array:

@@ -18,7 +18,8 @@ from ..core.pending import states_with_pending_steps
 from ..core.rounding import asks_for_rounding
 from ..core.transform import SparseTransformation, with_checks
 from ..core.trees import Gradients, is_leaf, map_params, shape_of
-from .update import update_lazily
+from ..if_finite import replace_if_finite
+from .update import accumulates, update_lazily
 
 _PASS_PARAMS = (
     "With a gradient of None, lift needs the parameters: tx.update(grads, state, params)."
@@ -42,6 +43,9 @@ def lift(tx: optax.GradientTransformation) -> SparseTransformation:
     `optax.lamb`, and those that defer updates, such as `optax.MultiSteps`. For these, `update`
     raises an error with the reason when it is traced.
 
+    `optax.apply_if_finite` is replaced by a faster equivalent, and what it wraps is lifted only if
+    it needs to be.
+
     Args:
         tx: Any optax transformation.
 
@@ -59,6 +63,7 @@ def lift(tx: optax.GradientTransformation) -> SparseTransformation:
 
 def _lift(tx: optax.GradientTransformation, is_last: bool) -> SparseTransformation:
     """Implements `lift`. `is_last` is false if a later member of a chain is known to follow `tx`."""
+    tx = replace_if_finite(tx, lambda inner: lift_if_needed(inner, is_last))
     if isinstance(tx, SparseTransformation):
         return tx
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
@@ -105,10 +110,10 @@ def chain(*txs: optax.GradientTransformation) -> SparseTransformation:
     >>> tx.update(jaxsparse.SparseRows([1], [4.0], (2,)), tx.init(table))[0].to_dense().tolist()
     [0.0, -0.5]
     """
-    final = [tx.must_be_last if isinstance(tx, SparseTransformation) else None for tx in txs]
+    members = [lift_if_needed(tx, is_last=i == len(txs) - 1) for i, tx in enumerate(txs)]
+    final = [member.must_be_last for member in members]
     for name in final[:-1]:
         object_to_follower(name)
-    members = (lift_if_needed(tx, is_last=i == len(txs) - 1) for i, tx in enumerate(txs))
     chained = SparseTransformation(*optax.chain(*members))
     chained.must_be_last = final[-1] if final else None
     return chained
@@ -125,6 +130,7 @@ def lift_if_needed(tx: optax.GradientTransformation, is_last: bool = True) -> Sp
         A transformation that accepts `SparseRows` gradients. It chooses between `tx` and `lift(tx)`
         each time that `update` is traced.
     """
+    tx = replace_if_finite(tx, lambda inner: lift_if_needed(inner, is_last))
     lifted = _lift(tx, is_last)
     if lifted is tx:
         return lifted
@@ -163,12 +169,18 @@ def _works_as_it_is(
         return False
 
     def rows_updated(grads: Updates) -> list[jax.Array]:
-        updates = jax.tree.leaves(tx.update(grads, state, params, **extra)[0], is_leaf=is_leaf)
-        return [updates[i]._leaves[0] for i in tables]
+        updates, new_state = tx.update(grads, state, params, **extra)
+        if _count_sparse(new_state) > _count_sparse(state):
+            # `optax.zero_nans` maps over the gradient's leaves to make its state.
+            raise TypeError("The state has taken on the tree of a SparseRows. Use jaxsparse.lift.")
+        results = jax.tree.leaves(updates, is_leaf=is_leaf)
+        return [results[i]._leaves[0] for i in tables]
 
     try:
         program = _jaxprs.opened(jax.make_jaxpr(rows_updated)(grads))
     except (TypeError, ValueError, NotImplementedError, AttributeError, IndexError):
+        if accumulates(state):  # Lifting would be refused, which would hide the cause.
+            raise
         return False  # If the caller's arguments are at fault, the lifted update raises too.
 
     def follows_gradient(rows: _jaxprs.Atom) -> bool:
@@ -177,6 +189,10 @@ def _works_as_it_is(
         return not set(map(id, program.invars)).isdisjoint(map(id, read))
 
     return all(map(follows_gradient, program.outvars))
+
+
+def _count_sparse(state: State) -> int:
+    return sum(map(is_sparse, jax.tree.leaves(state, is_leaf=is_sparse)))
 
 
 def _sharded_like(params: Params, state: State) -> State:

@@ -18,6 +18,7 @@ import optax
 
 from ... import _backend
 from ..._rows import SparseRows, is_sparse
+from ..._rows.bcoo import stored
 from ..._types import Params, State, Tree, TreeDef, Updates
 from ..core.pending import has_pending_steps
 from ..core.row_state import probe_init
@@ -69,6 +70,7 @@ def update_lazily(
     for i, grad in enumerate(grads.leaves):
         if weights is not None and grad is not None:
             grads.check_shape(i, shape_of(weights[i]), "parameter")
+            _backend.refuse_narrow(jnp.result_type(stored(weights[i])))
     tables = {i: Touched(g, grads.name(i)) for i, g in enumerate(grads.leaves) if is_sparse(g)}
 
     # The transformation sees a dense problem, in which a missing gradient is zero.
@@ -228,12 +230,26 @@ def _owners(
     return [owner(path, leaf) for path, leaf in state]
 
 
+def accumulates(state: State) -> bool:
+    """Returns whether `state` holds that of a `jaxsparse.MultiSteps`, a module that imports this one."""
+
+    def has_buffer(node: object) -> bool:
+        return hasattr(type(node), "acc_ids")
+
+    return any(map(has_buffer, jax.tree.leaves(state, is_leaf=has_buffer)))
+
+
 def _refuse_deferring(state: State, table: str) -> None:
     """Raises if `state` holds updates or steps back for later. `table` names a table for the error."""
 
     def is_suspect(node: object) -> bool:
         return isinstance(node, _DEFERRING) or has_pending_steps(node)
 
+    if accumulates(state):
+        raise ValueError(
+            "jaxsparse.MultiSteps cannot be lifted from inside an optax wrapper, and needs no lifting. "
+            "Put MultiSteps outermost, or use the wrapper without jaxsparse.lift, chain or freeze_rows."
+        )
     for node in jax.tree.leaves(state, is_leaf=is_suspect):
         if has_pending_steps(node):
             raise ValueError(
