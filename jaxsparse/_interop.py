@@ -20,8 +20,20 @@ from ._backend import (
     widened,
 )
 from ._backend.hash_table import Inserted
-from ._backend.kernels.dlpack import FusedJob, HostRuntime, Lookup, Shares, has_kernel
-from ._backend.kernels.packing import pack_feature, pack_placement
+from ._backend.kernels.dlpack import HostRuntime, MatrixSteps, Shares, has_kernel
+from ._backend.kernels.packing import (
+    NO_INTEGERS,
+    TYPE_NAMES,
+    pack_factored,
+    pack_feature,
+    pack_integers,
+    pack_listed,
+    pack_lookup,
+    pack_matrix,
+    pack_placement,
+    pack_sum,
+    pack_tables,
+)
 from ._backend.pages import prefer_huge_pages, share_huge_pages
 from ._optim.adagrad import ADAGRAD_EPS_OUTSIDE
 from ._optim.adam import ADAM, AMSGRAD, PER_ROW_ADAM, bias_corrections
@@ -51,19 +63,20 @@ __all__ = [
     "MAX_ROWS",
     "MOMENTUM",
     "NESTEROV_MOMENTUM",
+    "NO_INTEGERS",
     "PARTIAL_ROWWISE_ADAM",
     "PER_ROW_ADAM",
     "ROWWISE_ADAGRAD",
     "ROWWISE_RMSPROP",
+    "TYPE_NAMES",
     "EmaWeights",
     "Entries",
     "Find",
-    "FusedJob",
     "HostRuntime",
     "Insert",
     "Inserted",
     "Job",
-    "Lookup",
+    "MatrixSteps",
     "Rule",
     "Shares",
     "Slot",
@@ -76,8 +89,15 @@ __all__ = [
     "entries_of",
     "has_kernel",
     "log_of_decay",
+    "pack_factored",
     "pack_feature",
+    "pack_integers",
+    "pack_listed",
+    "pack_lookup",
+    "pack_matrix",
     "pack_placement",
+    "pack_sum",
+    "pack_tables",
     "prefer_huge_pages",
     "regroup",
     "round_to",

@@ -52,6 +52,8 @@ add_to_each: Callable[..., None] = torch._foreach_add_
 current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+# `torch.jit.is_tracing` without its two Python frames.
+is_tracing: Callable[[], bool] = torch._C._is_tracing
 is_in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # The number of active modes that intercept every operator, such as FakeTensorMode.
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack

@@ -1,6 +1,5 @@
 """Defines a version of torch's `Embedding` that can be fused, and that scores rows in place."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -8,31 +7,26 @@ from torch import Tensor, nn
 
 from jaxsparse._interop import MAX_ROWS
 
+from ._compat import forward_pre_hooks, parameters_of
 from ._engine import lookup
 from ._layers import portable
 from ._layers.base import (
     Layer,
     catch_up,
-    is_covered,
     is_transformed,
-    must_be_called,
-    padding_of,
     prefer_sparse,
     watch_for_dense_gradient,
 )
-from ._layers.rows import Call, Rows, Scores
-from ._optimizer.fusion import FusedTable, tables_for_lookup
+from ._layers.rows import look_up_rows, score_rows, table_plan
+from ._optimizer.fusion import fused_tables, tables_for_lookup
 from ._tensors.gradients import arithmetic_dtype
-
-# For each layer, the `rooms` of its calls, which one backward pass leaves for the next.
-_rooms: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyDictionary()
 
 
 class Embedding(Layer, nn.Embedding):
     """Replaces `torch.nn.Embedding`, with a sparse gradient by default, and adds `score`.
 
     The arguments, `state_dict` and `from_pretrained` are torch's. So is the lookup, until an
-    optimizer's `fuse` makes the step read the output's gradient in place.
+    optimizer's `fuse` moves it to the kernels, and makes the step read the output's gradient in place.
 
     >>> layer = jaxsparse_torch.Embedding(9, 4)
     >>> layer(torch.tensor([3, 5])).sum().backward()
@@ -101,10 +95,13 @@ class Embedding(Layer, nn.Embedding):
             return self._look_up(input[None])[0]
         if is_transformed():
             return super().forward(input)
-        fused = tables_for_lookup(self).get("")
+        table = parameters_of(self).get("weight")
+        if table is not None and fused_tables(self) and torch.is_grad_enabled() and _suits(input):
+            plan = table_plan(self, table)
+            if plan is not None and plan.target.fused:
+                return look_up_rows(table, (plan, input))
+        tables_for_lookup(self)
         watch_for_dense_gradient(self, self)
-        if fused and torch.is_grad_enabled() and self._is_covered(fused.param, input):
-            return Rows.apply(fused.param, self._call(fused.param, input, fused))
         return super().forward(input)
 
     def score(self, query: Tensor, ids: Tensor) -> Tensor:
@@ -133,42 +130,42 @@ class Embedding(Layer, nn.Embedding):
     @torch.jit.unused
     def _score(self, query: Tensor, ids: Tensor) -> Tensor:
         table = self.weight
-        leading = _leading_shape(query, ids, table.shape[-1])
-        dtype = torch.promote_types(query.dtype, table.dtype)
+        width = table.shape[-1]
+        leading = _leading_shape(query, ids, width)
+        dtype = table.dtype
+        if query.dtype is not dtype:
+            dtype = torch.promote_types(query.dtype, dtype)
         compute_dtype = arithmetic_dtype(dtype)
         if not (
             not is_transformed()
-            and not must_be_called(self)
             and leading.numel() * ids.shape[-1] <= MAX_ROWS
-            and self._is_covered(table, ids)
+            and _suits(ids)
             and lookup.suits_kernels(query)
-            and not torch.overrides.has_torch_function((query,))
-            and compute_dtype is arithmetic_dtype(table.dtype)
+            and not torch.overrides.has_torch_function_unary(query)
+            and (plan := table_plan(self, table))
+            and not plan.must_be_called
+            and compute_dtype is plan.compute_dtype
         ):
             portable.check_ids(ids, table.shape[0])
             rows = self(ids).to(compute_dtype)
             return torch.einsum("...d,...kd->...k", query.to(compute_dtype), rows).to(dtype)
-        fused = tables_for_lookup(self).get("")
-        watch_for_dense_gradient(self, self)
-        catch_up(self, ids)
-        k, width = ids.shape[-1], table.shape[1]
+        if forward_pre_hooks(self):
+            catch_up(self, ids)
         if len(leading) != 1 or query.shape[:-1] != ids.shape[:-1]:
-            query = query.expand(*leading, width).reshape(-1, width)
-            ids = ids.expand(*leading, k).reshape(-1, k)
-        query = lookup.readable_rows(query.to(compute_dtype))
-        return Scores.apply(table, query, self._call(table, ids, fused)).to(dtype).view(*leading, k)
+            query, ids = query.expand(*leading, width).reshape(-1, width), ids.expand(*leading, -1)
+        if query.dtype is not compute_dtype:
+            query = query.to(compute_dtype)
+        scores = score_rows(table, lookup.readable_rows(query), (plan, ids))
+        return scores if dtype is compute_dtype else scores.to(dtype)
 
-    def _is_covered(self, table: Tensor, ids: Tensor) -> bool:
-        """Says whether the kernels can look `ids` up. torch raises the errors for invalid calls."""
-        return (
-            is_covered(self, table)
-            and lookup.suits_kernels(ids, lookup.INTEGERS)
-            and not torch.overrides.has_torch_function((ids,))
-            and lookup.has_kernels()
-        )
 
-    def _call(self, table: Tensor, ids: Tensor, fused: FusedTable | None) -> Call:
-        return Call(ids, padding_of(self, table.shape[0]), fused, _rooms.setdefault(self, [1]))
+def _suits(ids: Tensor) -> bool:
+    """Says whether the kernels are selected and can read `ids`. torch raises the errors for bad ones."""
+    return (
+        lookup.suits_kernels(ids, lookup.INTEGERS)
+        and not torch.overrides.has_torch_function_unary(ids)
+        and lookup.has_kernels()
+    )
 
 
 def _leading_shape(query: Tensor, ids: Tensor, width: int) -> torch.Size:

@@ -87,9 +87,8 @@ class EmbeddingBag(Layer, nn.EmbeddingBag):
             A layer of this class, which uses the memory of `embeddings`.
         """
         options: Any = max_norm, norm_type, scale_grad_by_freq, mode, sparse
-        return super().from_pretrained(
-            embeddings, freeze, *options, include_last_offset, padding_idx
-        )
+        options += include_last_offset, padding_idx
+        return super().from_pretrained(embeddings, freeze, *options)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaxsparse._interop import MAX_ROWS, Lookup, Shares
+from jaxsparse._interop import MAX_ROWS, Shares
 
 from .. import _compat
 from .._tensors.gradients import CooGrad, as_gradient
@@ -35,12 +35,12 @@ class OutputGrad(NamedTuple):
 
     bags: Bags
     rows: Tensor
-    lookup: Lookup
+    lookup: bytes
 
     @classmethod
     def of(cls, bags: Bags, rows: Tensor) -> "OutputGrad":
         """Describes `bags` and `rows`, which must be readable by the kernels."""
-        return cls(bags, rows, bags.with_rows(rows))
+        return cls(bags, rows.detach() if rows.requires_grad else rows, bags.with_rows(rows))
 
 
 class Readers(NamedTuple):
@@ -85,8 +85,8 @@ class FactoredGrad:
         held.append(parts := self.parts)
         if len(parts) == 1:  # The usual case, for which a comprehension would double the cost.
             grad, readers = parts[0]
-            return grad.lookup.packed.join(readers.placements)
-        return b"".join([grad.lookup.packed.join(readers.placements) for grad, readers in parts])
+            return grad.lookup.join(readers.placements)
+        return b"".join([grad.lookup.join(readers.placements) for grad, readers in parts])
 
     def most_entries(self) -> int:
         """Returns a bound on both the ids and the bags of all the parts."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jaxsparse import _interop
-from jaxsparse._interop import FusedJob, Step, count_rows
+from jaxsparse._interop import MatrixSteps, Step, count_rows, pack_factored, pack_tables
 
 from .._convert import array, jax_dtype
 from .._tensors import runtime
@@ -48,21 +48,23 @@ class TensorJob(NamedTuple):
         return self.param, *self.state
 
 
-class FactoredJob(NamedTuple):
-    """Describes the steps of tables whose gradients are factored, and whose tensors suit the kernel.
+class MatrixJob(NamedTuple):
+    """Describes the steps of matrices whose tensors are checked, and described to the kernel.
 
     Attributes:
-        steps: Each table's step, as the kernel takes it.
+        steps: The steps, as the kernel takes them.
         written: The tables and their state arrays.
-        held: Whatever keeps the gradients' memory alive.
+        held: Whatever keeps the memory of the factored gradients alive.
+        listed: The ids and the values of each other gradient, and its table's shape.
     """
 
-    steps: Sequence[FusedJob]
+    steps: Sequence[MatrixSteps]
     written: Sequence[Tensor]
     held: list[object]
+    listed: Sequence[tuple[Tensor, Tensor, torch.Size]] = ()
 
 
-Job = TensorJob | FactoredJob
+Job = TensorJob | MatrixJob
 
 
 def make_job(
@@ -83,7 +85,9 @@ def make_job(
     if isinstance(grad, FactoredGrad):
         if tables := _described(step, grad, weights, state):
             held: list[object] = []
-            return FactoredJob([(step, seed, tables, grad.shares(held))], (weights, *state), held)
+            shares = grad.shares(held)
+            steps = MatrixSteps(step, [seed], tables, pack_factored([shares]), shares)
+            return MatrixJob([steps], (weights, *state), held)
         grad = grad.summed()
     ids, values = grad
     dtype = weights.dtype
@@ -138,7 +142,7 @@ def _described(
         )
     ):
         return None
-    grad.described = facts, runtime.host().tables(weights, state)
+    grad.described = facts, pack_tables(map(runtime.matrix, (weights, *state)))
     return grad.described[1]
 
 
@@ -178,12 +182,12 @@ def run(jobs: Sequence[Job]) -> None:
         jobs: The results of `make_job`.
     """
     direct, through_xla = [], []
-    fused: list[FusedJob] = []
+    matrices: list[MatrixSteps] = []
     written: list[Tensor] = []
     step, has_kernel = None, False
     for job in jobs:
-        if isinstance(job, FactoredJob):
-            fused += job.steps
+        if isinstance(job, MatrixJob):
+            matrices += job.steps
             written += job.written
             continue
         if job.grad.values.numel() == 0:
@@ -200,10 +204,14 @@ def run(jobs: Sequence[Job]) -> None:
             check_writable(table, "A parameter or its state")
         through_xla.append(job)
     commit = portable.prepare(through_xla, jobs) if through_xla else None
-    if direct or fused:
+    if direct or matrices:
         try:
-            runtime.host().step(direct, fused)
+            runtime.host().step(direct, matrices)
         except IndexError:  # The kernel does not say which id is outside its table.
+            for job in jobs:
+                if isinstance(job, MatrixJob):
+                    for ids, values, shape in job.listed:
+                        CooGrad(ids, values).check(shape)
             for job in direct:
                 job.grad.check(job.param.shape)
             raise

@@ -8,7 +8,7 @@ average are therefore wrapped, once in a process, when an `ExactAdamW` is first 
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -18,7 +18,7 @@ _CALLBACKS = {
     "StochasticWeightAveraging": ("on_train_epoch_start", "on_train_end"),
 }
 # The methods by module and class. Each takes the model as an argument.
-_METHODS = {
+_METHODS: dict[str, Mapping[str, tuple[str, ...]]] = {
     "torch.optim.swa_utils": {"AveragedModel": ("update_parameters",)},
     "lightning.pytorch.callbacks": _CALLBACKS,
     "pytorch_lightning.callbacks": _CALLBACKS,

@@ -11,7 +11,7 @@ from .._engine import lookup
 from .._engine.pending import OutputGrad, Readers
 from .._optimizer.accumulation import ACCUMULATING, accumulate, fits, may_bypass_autograd
 from .._optimizer.fusion import FusedTable
-from .._tensors.checks import FLOATS, check_tensor
+from .._tensors.checks import check_tensor, is_ordinary
 from .._tensors.gradients import CooGrad, as_gradient
 
 
@@ -35,11 +35,17 @@ def must_be_differentiable(*operands: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
 
 
-def checked_rows(grad: Tensor) -> Tensor:
-    """Returns the gradient of a lookup's output in memory that the kernels can read, or raises."""
-    if grad.layout is not torch.strided or grad.is_neg():
-        grad = grad.to_dense().resolve_neg()
-    check_tensor(grad, "The gradient of a lookup", FLOATS)
+def checked_rows(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Returns the gradient of an output of `shape` and `dtype`, as the kernels can read it, or raises."""
+    if not is_ordinary(grad, (dtype,)):
+        if grad.layout is not torch.strided or grad.is_neg():
+            grad = grad.to_dense().resolve_neg()
+        check_tensor(grad, "The gradient of a lookup", (dtype,))
+    if grad.shape != shape or not grad.is_cpu:  # autograd checks these before it runs any hook.
+        raise RuntimeError(
+            f"The gradient of a lookup has shape {tuple(grad.shape)} on {grad.device}, but the output "
+            f"had shape {tuple(shape)} on the CPU. A hook must not resize or move a gradient."
+        )
     return lookup.readable_rows(grad)
 
 
@@ -88,7 +94,7 @@ def table_gradients(
         ]
     if not unfused:
         return results
-    join = grad.lookup.packed.join
+    join = grad.lookup.join
     summands = [(join(targets[i].readers.placements), targets[i].shape) for i in unfused]
     sums = lookup.table_gradients(summands, grad.rows.dtype, [rooms[i] for i in unfused])
     with ACCUMULATING:

@@ -43,7 +43,7 @@ def is_transformed() -> bool:
     """Says whether torch is tracing, transforming or faking the model, and must see its operators."""
     return bool(
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or _compat.is_tracing()
         or _compat.is_in_func_transform()
         or _compat.dispatch_mode_count()
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._compat import DataDependentOutputException
 from .._engine.lookup import INTEGERS
+from .._tensors import runtime
 from .._tensors.checks import OffsetsError, check_storage
 from .base import is_transformed
 from .pooling import Batch
@@ -46,7 +47,7 @@ def from_tensor(
             f"There are {bag_count + 1} offsets, but the {count} features {list(features)} need "
             f"{count} × batch + 1: the start of each bag, feature by feature, and the end of the last."
         )
-    if can_read(offsets) and offsets[-1].item() != ids.shape[0]:
+    if can_read(offsets) and _last(offsets) != ids.shape[0]:
         check_offsets(offsets, len(ids), features)
         raise OffsetsError(
             f"The last bag of feature {features[-1]!r} ends at {int(offsets[-1])}, but there are "
@@ -135,6 +136,11 @@ def split(batch: Batch, input: int) -> tuple[Tensor, Tensor | None, Tensor | Non
         return flat.narrow(0, int(start), int(end - start))
 
     return part(ids), (bounds - bounds[0]).to(ids.dtype), None if weights is None else part(weights)
+
+
+def _last(offsets: Tensor) -> int:
+    """Returns the last of flat int32 or int64 offsets that pass `can_read`."""
+    return runtime.scalar_at(offsets, (offsets.shape[0] - 1) * offsets.stride(0)).value
 
 
 @functools.lru_cache(16)

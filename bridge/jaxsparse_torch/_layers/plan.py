@@ -80,11 +80,10 @@ class Plan:
 
     def features_for(self, tables: Sequence[Tensor]) -> Features:
         """Describes the features again, for the covered `tables` wherever those now are."""
-        host = runtime.host()
         packed = [
             pack_feature(matrix, placement, padding)
             for matrix, target, padding in zip(
-                map(host.matrix, tables), self.targets, self.paddings, strict=True
+                map(runtime.matrix, tables), self.targets, self.paddings, strict=True
             )
             for placement in target.readers.placements[1:]
         ]

@@ -83,7 +83,7 @@ class _Pool(torch.autograd.Function):
         out = runtime.empty((batch.size, plan.columns[-1]), dtype)
         features = plan.kernel_features
         ctx.bags = lookup.pool(features, batch.ids, batch.offsets, factors, batch.bag_count, out)
-        ctx.plan = plan
+        ctx.plan, ctx.shape = plan, out.shape
         ctx.params = [table if type(table) is Parameter else None for table in tables]
         return out
 
@@ -102,7 +102,7 @@ class _Pool(torch.autograd.Function):
             return None, *_differentiable_gradients(plan, bags, grad, weights, tables)
         fused = plan.has_fused and backward.may_write_grad()
         is_private = fused and holders(grad) == holders_of_a_temporary()
-        rows = backward.checked_rows(grad)
+        rows = backward.checked_rows(grad, ctx.shape, plan.compute_dtype)
         for_weights = None
         if weights is not None:
             contiguous = [table.contiguous() for table in tables]
@@ -111,7 +111,7 @@ class _Pool(torch.autograd.Function):
         if fused and not is_private and rows is grad:
             # The step reads the rows later, when they might have been refilled.
             rows = rows.clone()
-        output, wanted = OutputGrad.of(bags, rows.detach()), ctx.needs_input_grad[2:]
+        output, wanted = OutputGrad.of(bags, rows), ctx.needs_input_grad[2:]
         for_tables = backward.table_gradients(output, plan.targets, wanted, plan.rooms, ctx.params)
         return None, for_weights, *for_tables
 

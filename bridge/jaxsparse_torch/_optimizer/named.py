@@ -37,6 +37,7 @@ _rehearsed: set[tuple[object, ...]] = set()
 
 SparseGrad = CooGrad | FactoredGrad
 Gradient = Tensor | SparseGrad
+Repeated = tuple[Routine, list[State]]
 
 
 class PlannedStep(NamedTuple):
@@ -225,11 +226,13 @@ class NamedOptimizer(Optimizer):
         run(jobs)
         for group, plans in dense.values():
             self._step_dense(group, plans)
-        self._after_sparse_steps([plan for plan in planned if plan.step is not None])
+        if planned:
+            self._after_sparse_steps([plan for plan in planned if plan.step is not None])
         for plan in planned:
             if plan.state:
                 self.state[plan.param].update(plan.state)
-        advance(repeated_states)
+        for routine, states in repeated_states:
+            routine.advance(states)
         if repeated is None:
             self._remember(routine_tables)
         elif any(type(param.grad) is PendingGrad for _, _, param in routine_tables):
@@ -249,20 +252,22 @@ class NamedOptimizer(Optimizer):
         others = [entry for entry in self._numbered() if entry[0] not in repeated]
         self._memory = _Memory(self._layout(), routines, others) if routines else None
 
-    def _repeat(self) -> tuple[list[Job], list[State], Iterable[tuple[int, Group, Tensor]]] | None:
+    def _repeat(
+        self,
+    ) -> tuple[list[Job], list[Repeated], Iterable[tuple[int, Group, Tensor]]] | None:
         """Returns the remembered tables' jobs and states, and the other parameters, if all still fit."""
         memory = self._memory
         if memory is None or memory.layout != self._layout():
             return None
         jobs: list[Job] = []
-        all_states: list[State] = []
+        all_states = []
         for routine in memory.routines:
             group, states = routine.group, routine.states_in(self.state)
             step_at = functools.partial(self._sparse_step, group, fresh=False)
-            if (repeated := routine.jobs(self._slots(group), states, step_at)) is None:
+            if (job := routine.job(self._slots(group), states, step_at)) is None:
                 return None
-            jobs += repeated
-            all_states += states
+            jobs.append(job)
+            all_states.append((routine, states))
         return jobs, all_states, memory.others
 
     def _reset_rows(self, number: int, group: Group, param: Tensor, ids: Tensor) -> None:

@@ -36,7 +36,7 @@ JAX_DTYPES = TRAINABLE | {
 
 _PLAIN = Tensor, nn.Parameter
 _STRIDED = torch.strided
-_shape_and_dtype = attrgetter("shape", "dtype")
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 _PARTS: dict[torch.layout, tuple[Callable[[Tensor], Tensor], ...]] = {
     torch.sparse_coo: (coo_indices, coo_values),
     torch.sparse_csr: (Tensor.crow_indices, Tensor.col_indices, Tensor.values),
@@ -73,7 +73,11 @@ def memory_of(tensors: Sequence[Any]) -> object:
     if set(map(type, tensors)).issubset(_PLAIN):
         try:
             if all(map(Tensor.is_contiguous, tensors)):
-                return list(map(Tensor.data_ptr, tensors)), list(map(_shape_and_dtype, tensors))
+                return [
+                    *map(Tensor.data_ptr, tensors),
+                    *map(_shape, tensors),
+                    *map(_dtype, tensors),
+                ]
         except RuntimeError:  # A tensor has no memory, or no strides.
             pass
     return object()

@@ -1,23 +1,33 @@
 """Lets torch share a process with JAX: its devices, threads, forks and 64-bit types."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import pathlib
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from jaxsparse._interop import HostRuntime
+from jaxsparse._interop import TYPE_NAMES, HostRuntime, pack_matrix
 
 from .._compat import parallel_for
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
 _forked = False
 _CPU = torch.device("cpu")
+_SCALARS: dict[torch.dtype, Any] = {
+    torch.int32: ctypes.c_int32,
+    torch.int64: ctypes.c_int64,
+    torch.float32: ctypes.c_float,
+}
+
+# The number by which the kernels know each dtype.
+TYPE_NUMBERS = {getattr(torch, name): number for number, name in enumerate(TYPE_NAMES)}
 
 
 def _note_fork() -> None:
@@ -87,6 +97,26 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
             "Run the forward pass under the same torch mode as the backward pass and the step."
         )
     return tensor
+
+
+def matrix(tensor: torch.Tensor) -> bytes:
+    """Describes an ordinary tensor to the kernels by its rows, while its `memory_of` stays the same."""
+    rows, number = tensor.shape[0], TYPE_NUMBERS[tensor.dtype]
+    width = tensor.numel() // rows
+    return pack_matrix(tensor.data_ptr(), number, rows, width, width * tensor.itemsize)
+
+
+def scalar_at(tensor: torch.Tensor, offset: int = 0) -> Any:
+    """Returns a ctypes scalar on one element of a tensor, whose `value` reads and writes the element.
+
+    Indexing and `item()` are operators, each of which costs as much as a small table's step.
+
+    Args:
+        tensor: A CPU tensor of int32, int64 or float32 that `is_understood`. The result is valid while
+            the tensor's memory is.
+        offset: The element's distance from the first one, in elements.
+    """
+    return _SCALARS[tensor.dtype].from_address(tensor.data_ptr() + offset * tensor.itemsize)
 
 
 def _born_of_a_fork() -> bool:

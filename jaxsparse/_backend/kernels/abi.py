@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from ..job import Job, Output
 from ..rule import Rule, Slot, Step
 
-VERSION = 6  # Must equal the version in csrc/bindings/library.cc.
+VERSION = 7  # Must equal the version in csrc/bindings/library.cc.
 STEP, SUM_BAGS, DOT_ROWS, OVERWRITE, FIND, INSERT = HANDLERS = tuple(
     f"jaxsparse_{name}" for name in ("step", "sum_bags", "dot_rows", "overwrite", "find", "insert")
 )

@@ -2,7 +2,9 @@
 
 The kernels read DLPack's descriptions of the tensors. Importing each tensor as a JAX array would
 cost 0.1 ms, compile again for every `nnz`, narrow 64-bit types, and copy whatever is unaligned. The
-kernels are called directly, since going through jit would cost more than a small step does.
+kernels are called directly, since going through jit would cost more than a small step does. Even a
+DLPack export costs as much as a small table's step, so the layers' calls take addresses, in the structs
+of packing.py. The caller keeps the memory at those addresses alive.
 
 csrc/bindings/dlpack.h is the other side. It checks ids and offsets and nothing else. So every tensor
 must be row-major, on the CPU, not empty, backed by live memory, and of the shape and dtype that its
@@ -53,21 +55,27 @@ class ListedJob(Protocol):
 
 
 # A table's gradient in factored form, with one share for each feature that read the table. A share is
-# the `packed` of a `Lookup` whose rows are the gradient of the lookup's output, followed by the
-# feature's placement. The caller keeps those lookups alive.
+# a result of `pack_lookup` whose matrix is the gradient of the lookup's output, followed by the feature's
+# placement.
 Shares: TypeAlias = bytes
 
-# The step of a matrix whose gradient is factored: the rule and its hyperparameters, the seed for
-# stochastic rounding, the result of `HostRuntime.tables`, and the gradient in the compute dtype. A
-# NamedTuple would take three times as long to build, for every table and step.
-FusedJob: TypeAlias = tuple[Step, Seed, bytes, Shares]
 
+class MatrixSteps(NamedTuple):
+    """Describes the steps of matrices that have the same rule and hyperparameters.
 
-class Lookup(NamedTuple):
-    """Describes a batch of bags and a matrix to the kernels. `capsules` keeps their memory alive."""
+    Attributes:
+        step: The rule and its hyperparameters.
+        seeds: Each matrix's seed for stochastic rounding, or nothing to round to nearest.
+        tables: The results of `pack_tables`, joined.
+        gradients: The result of `pack_factored` or of `pack_listed`.
+        shares: The `Shares` that were given to `pack_factored`, joined.
+    """
 
-    packed: bytes
-    capsules: list[object]
+    step: Step
+    seeds: Sequence[Seed]
+    tables: bytes
+    gradients: bytes
+    shares: bytes
 
 
 class HostRuntime(NamedTuple):
@@ -83,40 +91,7 @@ class HostRuntime(NamedTuple):
     parallel_for: object
     threads: Callable[[], int]
 
-    def matrix(self, tensor: HostTensor) -> bytes:
-        """Describes a tensor by its rows, for as long as its memory, shape and dtype stay the same."""
-        out, capsule = ctypes.create_string_buffer(packing.MATRIX_BYTES), self.to_dlpack(tensor)
-        self._run(_entry_point("matrix", 2, 0), _address(capsule, b"dltensor"), out)
-        return out.raw
-
-    def tables(self, param: HostTensor, state: Sequence[HostTensor]) -> bytes:
-        """Describes a parameter and its state arrays for a `FusedJob`, as `matrix` does."""
-        absent = packing.ABSENT_MATRIX * (MAX_STATES - len(state))
-        return b"".join(map(self.matrix, (param, *state))) + absent
-
-    def lookup(
-        self,
-        ids: HostTensor,
-        offsets: HostTensor | None,
-        weights: HostTensor | None,
-        bag_count: int,
-        rows: HostTensor,
-    ) -> Lookup:
-        """Describes a batch, which lists its bags input by input.
-
-        Args:
-            ids: Flat int32 ids, with -1 for padding.
-            offsets: The `bag_count + 1` bounds of the bags in int32, or None if all have one size.
-            weights: A factor for each id in the compute dtype, or None.
-            bag_count: The number of bags of all inputs together.
-            rows: A row for each bag of one input, in which each feature has a range of columns. If
-                this is a matrix, its rows may lie any distance apart.
-        """
-        capsules: list[object] = []
-        addresses = self._addresses((ids, offsets, weights, rows), capsules)
-        return Lookup(packing.LOOKUP.pack(*addresses, bag_count), capsules)
-
-    def step(self, listed: Sequence[ListedJob], fused: Sequence[FusedJob] = ()) -> None:
+    def step(self, listed: Sequence[ListedJob], matrices: Sequence[MatrixSteps] = ()) -> None:
         """Adds each job's update to its parameter, in place.
 
         Raises:
@@ -138,16 +113,21 @@ class HostRuntime(NamedTuple):
             values = values if job.step.rule.reads_grad else None
             addresses = self._addresses((ids, values, job.param, *job.state, *absent), capsules)
             listed_parts += pack_step(job.step, job.seed), packing.TENSORS.pack(*addresses)
-        fused_parts: list[bytes] = []
-        share_parts = []
-        for step, seed, tables, shares in fused:
-            if not shares:  # Another thread has just dropped the gradient.
-                continue
-            count = packing.COUNT.pack(len(shares) // packing.SHARE_BYTES)
-            fused_parts += pack_step(step, seed), tables, count
-            share_parts.append(shares)
-        packed = map(b"".join, (listed_parts, fused_parts, share_parts))
-        self._run(_entry_point("step", 3, 2), *packed, len(listed), len(share_parts))
+        steps = tables = gradients = shares = b""
+        if matrices:
+            _, _, *columns = zip(*matrices, strict=True)
+            tables, gradients, shares = map(b"".join, columns)
+            steps = b"".join(
+                [
+                    b"".join([pack_step(step, seed) for seed in seeds])
+                    if seeds
+                    else pack_step(step, None) * (len(own) // packing.TABLES_BYTES)
+                    for step, seeds, own, _, _ in matrices
+                ]
+            )
+        packed = b"".join(listed_parts), steps, tables, gradients, shares
+        count = len(tables) // packing.TABLES_BYTES
+        self._run(_entry_point("step", 5, 2), *packed, len(listed), count)
 
     def narrow(self, ids: HostTensor, out: HostTensor, table_rows: int, padding: int) -> None:
         """Copies int32 or int64 ids to int32, with -1 in place of `padding`.
@@ -159,64 +139,59 @@ class HostRuntime(NamedTuple):
         addresses = self._addresses((ids, out), capsules)
         self._run(_entry_point("narrow", 2, 2), *addresses, table_rows, padding)
 
-    def pool(
-        self,
-        features: bytes,
-        count: int,
-        ids: HostTensor,
-        offsets: HostTensor | None,
-        out: Lookup,
-    ) -> None:
+    def pool(self, features: bytes, count: int, lookup: bytes, ids: bytes, offsets: bytes) -> None:
         """Pools the bags of several features, and keeps a checked copy of the batch.
 
         Args:
             features: The results of `pack_feature`, joined. Each must read a different input.
             count: The number of features.
-            ids: The caller's ids, in int32 or int64.
-            offsets: The caller's offsets likewise, with or without the end of the last bag, or None.
-            out: Its ids and offsets receive the copy, and its rows receive the pooled bags, in the
-                compute dtype. The ids of an input that no feature reads are not copied.
+            lookup: The result of `pack_lookup`, which lists its bags input by input. Its ids and bounds
+                receive the copy, except the ids of an input that no feature reads. Its matrix has a
+                row for each bag of one input, and receives the pooled bags in the compute dtype.
+            ids: The caller's ids, from `pack_integers`.
+            offsets: The caller's offsets likewise, with or without the end of the last bag, or
+                `NO_INTEGERS` if all bags have one size.
 
         Raises:
             IndexError: If an id lies outside its table.
             ValueError: If the offsets do not rise from 0 to at most the number of ids.
         """
-        capsules: list[object] = []
-        addresses = self._addresses((ids, offsets), capsules)
-        self._run(_entry_point("pool", 4, 1), features, out.packed, *addresses, count)
+        self._run(_entry_point("pool", 2, 1), features, lookup + ids + offsets, count)
 
-    def dots(self, features: bytes, count: int, lookup: Lookup, dots: HostTensor) -> None:
-        """Writes to `dots`, for each id of the features, its row's dot product with its bag's row.
+    def gather(self, feature: bytes, lookup: bytes, ids: bytes) -> None:
+        """Copies one feature's row for each id, padding included, to a matrix of the table's dtype.
 
-        The arguments are those of `pool`. `dots` and the rows of `lookup` are in the compute dtype.
+        The arguments, the checked copy and the `IndexError` are those of `pool`.
         """
-        capsules: list[object] = []
-        (address,) = self._addresses([dots], capsules)
-        self._run(_entry_point("dots", 3, 1), features, lookup.packed, address, count)
+        self._run(_entry_point("gather", 2, 0), feature, lookup + ids + packing.NO_INTEGERS)
+
+    def dots(self, features: bytes, count: int, lookup: bytes, ids: bytes, dots: int) -> None:
+        """Computes, for each id of the features, its row's dot product with its bag's row of `lookup`.
+
+        The arguments are those of `pool`, and the results go to the address `dots`, in the compute
+        dtype. `ids` is `NO_INTEGERS` if `lookup` already holds checked ids, as it must for several
+        features.
+        """
+        batch = lookup + ids + packing.NO_INTEGERS
+        self._run(_entry_point("dots", 3, 1), features, batch, dots, count)
 
     def table_gradients(
-        self, tables: Sequence[tuple[Shares, int, HostTensor, HostTensor]]
+        self, outputs: Sequence[bytes], shares: Sequence[Shares], compute_type: int
     ) -> list[int]:
         """Sums the factored gradients of several tables by row.
 
         Args:
-            tables: For each table, its gradient, its number of rows, and two outputs with room for
-                equally many rows: int64 ids, and their sums in the compute dtype.
+            outputs: For each table, the result of `pack_sum`.
+            shares: For each table, its gradient.
+            compute_type: The position of the sums' dtype in `TYPE_NAMES`.
 
         Returns:
             Each table's number of distinct ids, which are written in rising order. If any table has
             no room for that many, nothing is written.
         """
-        capsules: list[object] = []
-        packed = []
-        for own_shares, rows, *outputs in tables:
-            count = len(own_shares) // packing.SHARE_BYTES
-            packed.append(packing.GRADIENT.pack(*self._addresses(outputs, capsules), rows, count))
-        shares = b"".join([table[0] for table in tables])
-        counts = (ctypes.c_int64 * len(tables))()
-        self._run(
-            _entry_point("table_gradients", 3, 1), b"".join(packed), shares, counts, len(tables)
-        )
+        counts = (ctypes.c_int64 * len(outputs))()
+        packed = b"".join(outputs), b"".join(shares)
+        self._run(_entry_point("table_gradients", 3, 2), *packed, counts, len(counts), compute_type)
         return counts[:]
 
     def find(self, task: Find, slots: HostTensor) -> None:

@@ -101,24 +101,24 @@ std::vector<Packed> Unpack(const char* bytes, int64_t count) {
   return items;
 }
 
+// Returns the struct that is packed at `bytes`, and advances `bytes` past it.
+template <class Packed>
+Packed Take(const char*& bytes) {
+  Packed item;
+  std::memcpy(static_cast<void*>(&item), bytes, sizeof item);
+  bytes += sizeof item;
+  return item;
+}
+
 // Holds a checked batch, and a matrix with a row for each of a feature's bags: the output of a
-// lookup, or its gradient. The matrix may have any distance between its rows.
+// lookup, or its gradient.
 struct PackedLookup {
-  const Tensor *ids, *offsets, *weights, *rows;  // ids and offsets: int32
-  int64_t bag_count;                             // Of all features together.
+  int32_t *ids, *offsets;
+  const void* weights;
+  int64_t id_count, bag_count;  // Of all features together.
+  Matrix rows;
 
-  Bags AllBags() const {
-    return {bag_count, ids->Size(), DataOf<int32_t>(ids), DataOf<int32_t>(offsets),
-            DataOf<char>(weights)};
-  }
-
-  Matrix Rows() const {
-    Matrix matrix = MatrixOf(rows);
-    if (rows->ndim == 2 && rows->strides && matrix.rows > 1) {
-      matrix.row_bytes = rows->strides[0] * SizeOf(matrix.type);
-    }
-    return matrix;
-  }
+  Bags AllBags() const { return {bag_count, id_count, ids, offsets, weights}; }
 };
 
 // Holds one feature's share of a lookup's gradient.
@@ -127,18 +127,18 @@ struct PackedShare {
   Placement placement;
 };
 
-static_assert(sizeof(PackedShare) == 64 || sizeof(void*) != 8, "packing.py packs it differently");
+static_assert(sizeof(PackedShare) == 104 || sizeof(void*) != 8, "packing.py packs it differently");
 
-// Returns the `count` PackedShares at `bytes` as gradients for a table of `width` columns, and
-// advances `bytes` past them.
-inline std::vector<PooledGradient> TakeShares(const char*& bytes, int64_t count, int64_t width) {
+// Returns the PackedShares in the next `size` of `bytes` as gradients for a table of `width`
+// columns, and advances `bytes` past them.
+inline std::vector<PooledGradient> TakeShares(const char*& bytes, int64_t size, int64_t width) {
   std::vector<PooledGradient> gradients;
-  for (const auto& [lookup, placement] : Unpack<PackedShare>(bytes, count)) {
-    const Matrix values = placement.Columns(lookup.Rows(), width);
+  for (const char* end = bytes + size; bytes < end;) {
+    const auto [lookup, placement] = Take<PackedShare>(bytes);
+    const Matrix values = placement.Columns(lookup.rows, width);
     gradients.push_back(
         {lookup.AllBags(), placement.input * values.rows, values, placement.mean != 0});
   }
-  bytes += count * sizeof(PackedShare);
   return gradients;
 }
 

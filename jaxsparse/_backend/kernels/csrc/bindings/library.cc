@@ -10,7 +10,7 @@
 // Returns the ABI version, which must equal VERSION in kernels/abi.py. Raise both whenever an entry
 // point changes, so that a stale build is noticed. Adding or changing a rule needs no new version,
 // since Python compares the rules through jaxsparse_kernel.
-extern "C" int jaxsparse_protocol() { return 6; }
+extern "C" int jaxsparse_protocol() { return 7; }
 
 // Writes the name and signature of kernel number `index`. Returns false past the last kernel.
 extern "C" bool jaxsparse_kernel(int64_t index, const char** name, const char** signature) {
