@@ -11,7 +11,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
@@ -21,4 +21,7 @@ jobs:
           python-version: |
             3.12
             3.11
-      - run: .ci/run
+      - run: |
+          export ARM_SOURCES=$RUNNER_TEMP/arm.list
+          echo "deb http://ports.ubuntu.com/ubuntu-ports $(lsb_release -cs) main" > "$ARM_SOURCES"
+          .ci/run
