@@ -38,10 +38,7 @@ def main() -> None:
     for suite in args.suites or SUITES:
         for group, workload, timings in SUITES[suite](args.rounds):
             results.setdefault(group, {})[workload] = timings
-            medians = ", ".join(
-                f"{name} {timing['median_ms']:.2f}" for name, timing in timings.items()
-            )
-            print(f"{group}, {workload}, ms: {medians}", flush=True)
+            print(f"{group}, {workload}: {report.summary(timings)}", flush=True)
             (args.out / "results.json").write_text(
                 json.dumps({"machine": machine, **results}, indent=1)
             )

@@ -20,6 +20,7 @@ from .workloads import Batch, Workload
 
 CHECKED = 7  # Every seventh row is compared.
 RATE, EPS = 0.01, 1e-8
+HALF_TOLERANCE = 0.1  # In bfloat16, each step is rounded to eight bits.
 LAZY = {
     "adam": jaxsparse.adam(RATE),
     "adagrad": jaxsparse.adagrad(RATE, 0.0, EPS, eps_in_sqrt=False),
@@ -48,7 +49,7 @@ def lazy(
     """Returns jaxsparse's optimizer `rule` on the back end `on`, with tables of `dtype`."""
     contender = _contender(LAZY[rule], _sparse, workload, batches, on, dtype)
     if dtype != jnp.float32:
-        contender.tolerance = 0.1  # Each step is rounded to eight bits.
+        contender.tolerance = HALF_TOLERANCE
     return contender
 
 

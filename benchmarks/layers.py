@@ -1,21 +1,21 @@
-"""Times whole steps through the bridge's layers: a collection of tables, scored rows, and a DLRM."""
+"""Times whole steps through the bridge's layers: a collection of tables, and a DLRM."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 import jaxsparse_torch
 
-from . import torch_steps
+from . import pooled_steps, torch_steps
 from .jax_steps import EPS, RATE, flat
 from .measure import Contender
 from .torch_steps import DEVICE
-from .workloads import BATCHES, Features, Scoring, Workload
+from .workloads import BATCHES, Features, Workload
 
 DENSE_FEATURES = 13  # As in the Criteo data.
 DLRM_EPS = 1e-3  # Large enough that rounding in a tiny gradient cannot turn into a whole step.
@@ -77,8 +77,11 @@ def _tables(workload: Features, kind: str, eps: float) -> _Tables:
 def collection(workload: Features, inputs: Inputs, kind: str) -> Contender:
     """Returns a contender that pools every table, takes a squared error's gradient, and steps.
 
-    The kind "loss" has no tables. Every other kind also pays for that loss, so it bounds their ratios.
+    The kind "jax" is the same step in JAX, with `embedding_bag` and `apply_gradients`. The kind "loss"
+    has no tables. Every kind in torch also pays for that loss, so it bounds their ratios.
     """
+    if kind == "jax":
+        return _in_jax(workload, inputs)
     if kind == "loss":
         given = torch.zeros_like(inputs.targets[0], requires_grad=True)
 
@@ -107,6 +110,20 @@ def collection(workload: Features, inputs: Inputs, kind: str) -> Contender:
         backward(0)
         temporaries = _peak_bytes(lambda: backward(0)) / (len(inputs.ids[0]) * workload.width * 4)
     return Contender(step, tables.moved, temporaries=temporaries)
+
+
+def _in_jax(workload: Features, inputs: Inputs) -> Contender:
+    ends = np.cumsum(workload.sizes[:-1], dtype=int) * workload.bags
+    targets = {id(x): jnp.array(x.cpu().numpy()) for x in dict.fromkeys(inputs.targets)}
+    batches = [
+        (
+            [jnp.array(x.reshape(workload.bags, -1)) for x in np.split(ids.cpu().numpy(), ends)],
+            targets[id(target)],
+        )
+        for ids, target in zip(inputs.ids, inputs.targets, strict=True)
+    ]
+    tables = [jnp.zeros((rows, workload.width)) for rows in workload.rows]
+    return pooled_steps.on_arrays("rowwise_adagrad", tables, batches, "one call")
 
 
 def _peak_bytes(run: Callable[[], None]) -> int:
@@ -146,43 +163,3 @@ def _mlp(*sizes: int) -> nn.Module:
     # A smooth activation keeps a rounding difference from switching a unit on in one contender.
     layers = [x for pair in itertools.pairwise(sizes) for x in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1]).to(DEVICE)
-
-
-def scoring(workload: Scoring, kind: str) -> Contender:
-    """Returns a contender that trains word2vec's skip-gram model with SparseAdam.
-
-    Each query is a row of one table, and is scored against rows of another, of which the first is the
-    positive one. `kind` is "torch", or the bridge's `score`, "fused" or with an ordinary "grad".
-    """
-    module, optimizers = (
-        (nn, torch.optim) if kind == "torch" else (jaxsparse_torch, jaxsparse_torch)
-    )
-    generator = torch.Generator().manual_seed(0)
-    start = torch.randn(workload.rows, workload.width, generator=generator) / workload.width**0.5
-    model = nn.ModuleList(
-        module.Embedding.from_pretrained(start.to(DEVICE, copy=True), freeze=False, sparse=True)
-        for _ in range(2)
-    )
-    queries: Any
-    contexts: Any
-    queries, contexts = model
-    optimizer = optimizers.SparseAdam(list(model.parameters()), lr=1e-3, eps=1e-4)
-    if kind == "fused":
-        optimizer.fuse(model)
-    batches = [[torch.tensor(x, device=DEVICE).long() for x in ids] for ids in workload.draw_ids()]
-    labels = torch.zeros(workload.queries, workload.scored, device=DEVICE)
-    labels[:, 0] = 1
-
-    def step(i: int) -> None:
-        optimizer.zero_grad()
-        centres, ids = batches[i]
-        query = queries(centres)
-        if kind == "torch":
-            scores = torch.einsum("bd,bkd->bk", query, contexts(ids))
-        else:
-            scores = contexts.score(query, ids)
-        nn.functional.binary_cross_entropy_with_logits(scores, labels, reduction="sum").backward()
-        optimizer.step()
-        torch_steps.wait()
-
-    return Contender(step, lambda: flat([p.detach().cpu() - start for p in model.parameters()]))

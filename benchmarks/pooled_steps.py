@@ -1,7 +1,7 @@
 """Times a whole step that pools each table's bags, takes a squared error's gradient, and updates."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +10,14 @@ import numpy as np
 import optax
 import torch
 from jax import Array
+from jax.typing import DTypeLike
 from torch import Tensor, nn
 
 import jaxsparse
 import jaxsparse_torch
 
 from . import torch_steps
-from .jax_steps import DENSE, EPS, LAZY, RATE, flat
+from .jax_steps import DENSE, EPS, HALF_TOLERANCE, LAZY, RATE, flat
 from .measure import Contender
 from .torch_steps import DEVICE
 from .workloads import BATCHES, Batch, Workload
@@ -47,7 +48,9 @@ def _targets(batch: Batch) -> np.ndarray:
     return np.concatenate([table.values for table in batch], axis=1)
 
 
-def in_jax(rule: str, workload: Workload, batches: list[Batch], path: str) -> Contender:
+def in_jax(
+    rule: str, workload: Workload, batches: list[Batch], path: str, dtype: DTypeLike = jnp.float32
+) -> Contender:
     """Returns a contender that takes the whole step in JAX.
 
     Args:
@@ -58,7 +61,17 @@ def in_jax(rule: str, workload: Workload, batches: list[Batch], path: str) -> Co
             calls" uses `tx.update` and `apply_updates`. "plain" is "two calls" with `table[ids].sum(1)`,
             and "dense" is "plain" in stock optax. "offsets", "segments", "weighted" and "clipped" add
             that option to "one call".
+        dtype: The dtype of the tables.
     """
+    inputs = [([jnp.array(t.ids) for t in batch], jnp.array(_targets(batch))) for batch in batches]
+    tables = [jnp.zeros((rows, workload.width), dtype) for rows in workload.rows]
+    return on_arrays(rule, tables, inputs, path)
+
+
+def on_arrays(
+    rule: str, tables: list[Array], batches: Sequence[tuple[list[Array], Array]], path: str
+) -> Contender:
+    """Does what `in_jax` does, given the tables, and each batch's ids for each table and targets."""
     lookup, make_extra = _LOOKUPS.get(path, (jaxsparse.embedding_bag, lambda bags, size: None))
     tx: optax.GradientTransformation = (DENSE if path == "dense" else LAZY)[rule]
     value_and_grad = jax.value_and_grad if path == "dense" else jaxsparse.value_and_grad
@@ -77,11 +90,8 @@ def in_jax(rule: str, workload: Workload, batches: list[Batch], path: str) -> Co
             return jaxsparse.apply_updates(tables, updates), state, value
         return *jaxsparse.apply_gradients(tx, grads, state, tables), value
 
-    tables = [jnp.zeros((rows, workload.width)) for rows in workload.rows]
-    extra = make_extra(*batches[0][0].ids.shape)
-    inputs = [
-        ([jnp.array(t.ids) for t in batch], extra, jnp.array(_targets(batch))) for batch in batches
-    ]
+    extra = make_extra(*batches[0][0][0].shape)
+    inputs = [(ids, extra, targets) for ids, targets in batches]
     state = tx.init(tables)
     memory = update.lower(tables, state, inputs[0]).compile().memory_analysis()
     assert memory is not None
@@ -92,8 +102,13 @@ def in_jax(rule: str, workload: Workload, batches: list[Batch], path: str) -> Co
         for table in tables:
             table.block_until_ready()
 
-    rows_bytes = len(workload.rows) * workload.ids * workload.width * 4
-    return Contender(step, lambda: flat(tables), temporaries=memory.temp_size_in_bytes / rows_bytes)
+    rows_bytes = sum(ids.size for ids in batches[0][0]) * tables[0].shape[1] * 4
+    contender = Contender(
+        step, lambda: flat(tables), temporaries=memory.temp_size_in_bytes / rows_bytes
+    )
+    if tables[0].dtype != jnp.float32:
+        contender.tolerance = HALF_TOLERANCE
+    return contender
 
 
 def in_torch(rule: str, workload: Workload, batches: list[Batch], kind: str) -> Contender:

@@ -20,7 +20,14 @@ _COLOURS = {
     "floor": "0.75",
 }
 _COLOURS |= {"torch": "C3", "dense": "C5", "one call": "C0", "two calls": "C9", "plain": "C4"}
-_COLOURS |= {"rows": "C7", "raw ids": "C0", "fused": "C0", "grad": "C2", "loss": "0.75"}
+_COLOURS |= {
+    "rows": "C7",
+    "raw ids": "C0",
+    "fused": "C0",
+    "grad": "C2",
+    "jax": "C4",
+    "loss": "0.75",
+}
 
 
 def speedup(timings: dict[str, Any], name: str, baseline: str | None = None) -> float:
@@ -28,16 +35,33 @@ def speedup(timings: dict[str, Any], name: str, baseline: str | None = None) -> 
     return timings[baseline or next(iter(timings))]["median_ms"] / timings[name]["median_ms"]
 
 
+def summary(timings: dict[str, Any]) -> str:
+    """Returns one line with each contender's median time, or with each plain number."""
+    return ", ".join(
+        f"{name} {x['median_ms']:.2f} ms" if isinstance(x, dict) else f"{name} {x:.2f}"
+        for name, x in timings.items()
+    )
+
+
 def tables(results: dict[str, Group]) -> str:
     """Returns a Markdown section for each group, with its speed-ups and then all its measurements."""
-    sections = (
-        f"## {name}\n\n"
-        + (_devices(group) if name == "devices" else _ratios(group))
-        + "\n\n"
-        + _details(group)
-        for name, group in results.items()
-    )
-    return "\n\n".join(sections) + "\n"
+
+    def section(name: str, group: Group) -> str:
+        if not _is_race(group):
+            return _numbers(group)
+        return f"{_devices(group) if name == 'devices' else _ratios(group)}\n\n{_details(group)}"
+
+    return "\n".join(f"## {name}\n\n{section(name, group)}\n" for name, group in results.items())
+
+
+def _is_race(group: Group) -> bool:
+    return all(isinstance(x, dict) for timings in group.values() for x in timings.values())
+
+
+def _numbers(group: Group) -> str:
+    names = list(next(iter(group.values())))
+    rows = ([row, *(f"{numbers[name]:.2f}" for name in names)] for row, numbers in group.items())
+    return _markdown(["", *names], rows)
 
 
 def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -49,20 +73,19 @@ def _ratios(group: Group) -> str:
 
     def cell(timings: dict[str, Any], name: str) -> str:
         ratio = speedup(timings, name) if name in timings else None
-        return "" if ratio is None else f"{ratio:.{1 if ratio >= 1 else 3}f}×"
+        return "" if ratio is None else f"{ratio:.{2 if ratio >= 0.1 else 3}f}×"
 
     rows = [
         [w, f"{t[baseline]['median_ms']:.2f}", *(cell(t, n) for n in others)]
         for w, t in group.items()
     ]
-    # A group's mean covers its six workloads, and not an extra one that follows them.
-    six = list(group.values())[:6]
-    if len(six) == 6 and (len(group) == 6 or all(workload.name in group for workload in SIX)):
-        means = (statistics.geometric_mean(speedup(t, name) for t in six) for name in others)
-        rows.insert(
-            len(six),
-            ["**geometric mean**", "", *(f"**{m:.{1 if m >= 1 else 3}f}×**" for m in means)],
-        )
+    # The mean of the optimizers' six workloads leaves out the extra one that follows them.
+    has_extra = all(workload.name in group for workload in SIX)
+    counted = list(group.values())[: len(SIX) if has_extra else None]
+    if len(counted) >= len(SIX):
+        ratios = ([speedup(t, name) for t in counted] for name in others)
+        cells = (f"**{statistics.geometric_mean(x):.2f}× ({min(x):.2f})**" for x in ratios)
+        rows.insert(len(counted), ["**geometric mean (worst)**", "", *cells])
     return _markdown(["Workload", f"{baseline}, ms", *others], rows)
 
 
@@ -97,7 +120,7 @@ def _devices(group: Group) -> str:
 
 def plot(results: dict[str, Group], path: pathlib.Path) -> None:
     """Saves a figure with a panel for each group of more than two workloads, if there is any."""
-    groups = {name: group for name, group in results.items() if len(group) > 2}
+    groups = {name: group for name, group in results.items() if len(group) > 2 and _is_race(group)}
     if not groups:
         return
     figure = Figure(figsize=(10, 2.7 * len(groups)), layout="constrained")
@@ -112,7 +135,7 @@ def plot(results: dict[str, Group], path: pathlib.Path) -> None:
                     [t[name]["median_ms"] for t in group.values()],
                     "o-",
                     label=name,
-                    color=_COLOURS[name],
+                    color=_COLOURS.get(name),
                 )
             axes.set_ylabel("ms a step")
         else:
@@ -124,7 +147,7 @@ def plot(results: dict[str, Group], path: pathlib.Path) -> None:
                     heights,
                     width,
                     label=name,
-                    color=_COLOURS[name],
+                    color=_COLOURS.get(name),
                 )
                 axes.bar_label(bars, fmt="%.1f", fontsize=6)
             axes.axhline(1, color="black", linewidth=0.8)

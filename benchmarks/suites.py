@@ -20,9 +20,11 @@ from . import (
     id_maps,
     jax_steps,
     layers,
+    machines,
     models,
     pooled_steps,
     readme_steps,
+    scoring,
     torch_steps,
 )
 from .measure import Contender, race
@@ -36,6 +38,7 @@ from .workloads import (
     OTHER_SHAPES,
     POOLED,
     POOLED_ODD_WIDTHS,
+    RANKING,
     RECSYS,
     SCORING,
     SHARDED,
@@ -47,7 +50,8 @@ from .workloads import (
     Workload,
 )
 
-# A result names a group and a workload, and gives each contender's timing. The first is the baseline.
+# A result names a group and a workload, and gives each contender's timing, with the baseline's first.
+# A measurement that is no race gives plain numbers by name.
 Result = tuple[str, str, dict[str, Any]]
 ON_CPU = jax.default_backend() == "cpu"
 BACKENDS = ["native", "xla"] if ON_CPU and jaxsparse.cpu_backend() == "native" else ["xla"]
@@ -121,7 +125,7 @@ def _collection_races(
 ) -> Iterator[Result]:
     """Races a collection, fused and with ordinary gradients, against FBGEMM if that is installed."""
     kinds = ["fbgemm", "fused", "grad"] if torch_steps.HAS_FBGEMM else ["grad", "fused"]
-    kinds += ["loss"] * (build is layers.collection)
+    kinds += ["jax", "loss"] * (build is layers.collection)
     for workload in workloads:
         inputs = layers.Inputs.of(workload)
         yield group, workload.name, _race({k: build(workload, inputs, k) for k in kinds}, rounds)
@@ -151,8 +155,44 @@ def dlrm(rounds: int) -> Iterator[Result]:
 def scores(rounds: int) -> Iterator[Result]:
     """Races `Embedding.score` against torch's `Embedding` and `SparseAdam`."""
     for workload in SCORING:
-        contenders = {kind: layers.scoring(workload, kind) for kind in ("torch", "fused", "grad")}
+        contenders = {kind: scoring.in_torch(workload, kind) for kind in ("torch", "fused", "grad")}
         yield "scores", workload.name, _race(contenders, max(rounds // 2, 1))
+
+
+def scores_in_jax(rounds: int) -> Iterator[Result]:
+    """Races word2vec and BPR, written with plain indexing in JAX, against the same in torch."""
+    for workload in (*SCORING, *RANKING):
+        contenders = {"torch": scoring.in_torch(workload, "torch", against_jax=True)}
+        contenders |= {way: scoring.in_jax(workload, way) for way in ("einsum", "multiply")}
+        yield "scores in jax", workload.name, _race(contenders, max(rounds // 2, 1))
+
+
+def half_precision(rounds: int) -> Iterator[Result]:
+    """Races whole steps of row-wise Adagrad on bfloat16 tables against the same on float32."""
+    for workload in POOLED:
+        args = "rowwise_adagrad", workload, workload.batches(), "one call"
+        contenders = {dtype: pooled_steps.in_jax(*args, dtype) for dtype in ("float32", "bfloat16")}
+        yield "half precision", workload.name, _race(contenders, rounds)
+
+
+def memory(rounds: int) -> Iterator[Result]:
+    """Races a step with 100 MB of temporaries, without `keep_memory` and with it."""
+    for name, keep in ("as glibc starts", False), ("after keep_memory", True):
+        timings = machines.in_new_process(machines.large_temporaries, keep, max(rounds // 2, 1))
+        faults = {contender: timing.pop("page_faults") for contender, timing in timings.items()}
+        yield "large temporaries", name, timings
+        yield "page faults in a step", name, faults
+
+
+def threads(_: int) -> Iterator[Result]:
+    """Measures a step under a container's CPU quota, and divided as for many cores."""
+    if "native" not in BACKENDS:
+        return
+    for pool, quota in (2, None), (64, None), (64, 2):
+        figures = machines.in_new_process(machines.processor_time, quota, PJRT_NPROC=str(pool))
+        yield "CPU quota", f"{pool} threads, quota {quota or 'none'}", figures
+    for name, figures in machines.in_new_process(machines.divided_work, 2, 16, 64).items():
+        yield "simulated cores", name, figures
 
 
 def shapes(rounds: int) -> Iterator[Result]:
@@ -260,6 +300,10 @@ SUITES: dict[str, Callable[[int], Iterator[Result]]] = {
         odd_widths,
         dlrm,
         scores,
+        scores_in_jax,
+        half_precision,
+        memory,
+        threads,
         shapes,
         options,
         optimizers,

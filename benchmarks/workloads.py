@@ -90,6 +90,9 @@ POOLED = (
 )
 # The sizes of FBGEMM's published GPU benchmark, with its ten tables stacked.
 PUBLISHED = _pooled("published", [16_800_000], 128, 2**20, 1)
+# A row for each id and its gradient make 100 MB of temporaries.
+LARGE_BATCH = _pooled("100,000 single ids", [1_000_000], 128, 100_000, 1)
+MILLION_IDS = Workload("a million ids", (2_000_000,), 32, 1_000_000)
 SHARDED = _pooled("bags of 30", [1_000_000], 64, 2_048, 30)
 STREAM = _pooled("stream", [2_000_000], 64, 4_096, 16)
 CAPACITY_SWEEP = tuple(_pooled(f"{n}M rows", [n * 1_000_000], 16, 4_096, 16) for n in (1, 4, 16))
@@ -176,17 +179,21 @@ MANY_SMALL_ODD_WIDTHS = _at_widths(MANY_SMALL, 40, 20, 24, 36, 12, 20)
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
-    """Describes `queries` rows of one table, each scored against `scored` rows of another."""
+    """Describes `queries` rows of one table, each scored against `scored` rows of another.
+
+    If `ranks` is set, the model is BPR, which has two scored rows. Otherwise it is word2vec.
+    """
 
     width: int
     scored: int
     queries: int = 4_096
     rows: int = 200_000
+    ranks: bool = False
 
     @property
     def name(self) -> str:
         """Returns the workload's name in reports."""
-        return f"{self.scored} rows, width {self.width}"
+        return f"{'BPR' if self.ranks else f'{self.scored} rows'}, width {self.width}"
 
     def draw_ids(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns each batch's Zipf ids: those of the queries, and those scored against each."""
@@ -200,3 +207,4 @@ SCORING = tuple(
     for scored, widths in ((2, (64, 100)), (5, (40, 128)), (20, (48, 128)))
     for width in widths
 )
+RANKING = tuple(Scoring(width, 2, ranks=True) for width in (64, 72))
