@@ -53,6 +53,7 @@ class Case(NamedTuple):
     temporaries: float  # In ids × width × 4 bytes.
     tx: optax.GradientTransformation = jaxsparse.adam(1e-3)
     two_calls: bool = False
+    swap_loops: int = 0
 
 
 _ONE = Case("one table, bags of 30", (10_000_000,), 128, 8_192, 30, 29, 1.3)
@@ -63,7 +64,11 @@ CASES = (
     _ONE,
     _ONE._replace(name="the same, in two calls", two_calls=True),
     _ONE._replace(name="the same, row-wise Adagrad", tx=jaxsparse.rowwise_adagrad(0.1)),
+    _ONE._replace(name="one table, bags of 200", bag=200),
+    # XLA has a native atomic sum only for rows that it can divide into vectors.
+    _ONE._replace(name="one table of width 50, bags of 40", width=50, bag=40, swap_loops=1),
     _MANY,
+    _MANY._replace(name="the same, at width 20", width=20, launches=6 * 26, swap_loops=1),
     # The gradient of bags of one id is a row for each id, whatever the optimizer does.
     Case("FBGEMM's published workload", (16_800_000,), 128, 2**20, 1, 29, 2.1),
 )
@@ -139,7 +144,7 @@ def main() -> None:
     print("|---|---|---|---|---|")
     for case in CASES:
         found = count(case, lower(case, device))
-        limits = Counts(case.launches, case.temporaries, 0, 0)
+        limits = Counts(case.launches, case.temporaries, 0, case.swap_loops)
         cells = (f"{x:.3g} (limit {limit})" for x, limit in zip(found, limits, strict=True))
         print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
         failed += [case.name] * any(x > limit for x, limit in zip(found, limits, strict=True))

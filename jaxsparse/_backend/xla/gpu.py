@@ -6,7 +6,9 @@ would compile either to a compare-and-swap loop. `make gpu-compile` checks the c
 """
 
 import dataclasses
+import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -20,6 +22,9 @@ from ..precision import widen, widened
 from ..task import Backend, Implementation, one_by_one
 from . import accumulators, reference
 
+# XLA fuses up to about 32 gathers into one kernel. Given more, it launches a kernel for each.
+_MOST_GATHERS = 30
+
 
 def _step_all(jobs: Sequence[Job]) -> list[Result]:
     grads = _coalesce([job.grad for job in jobs])
@@ -27,12 +32,31 @@ def _step_all(jobs: Sequence[Job]) -> list[Result]:
 
 
 def _sum_bags(bags: Bags) -> Array:
-    if reference.are_short(bags):
-        return reference.sum_short_bags(bags)
+    if bags.count is None and bags.ids.size:
+        return _sum_in_pieces(bags)
     if bags.offsets is None:
         return reference.sum_bags(bags)
     rows, segments = reference.rows_of(bags), reference.segments_of(bags)
     return jax.ops.segment_sum(rows, segments, bags.count, indices_are_sorted=True)
+
+
+def _sum_in_pieces(bags: Bags) -> Array:
+    """Sums bags of one size in one kernel, position by position within a few pieces of each bag."""
+    *batch, size = bags.ids.shape
+    pieces = -(-size // _MOST_GATHERS)
+    length = -(-size // pieces)
+
+    def cut(x: Array, fill: int) -> Array:
+        padding = [(0, 0)] * len(batch) + [(0, pieces * length - size)]
+        return jnp.pad(x, padding, constant_values=fill).reshape(*batch, pieces, length)
+
+    weights = None if bags.weights is None else cut(bags.weights, 0)
+    sums = reference.sum_short_bags(Bags(bags.table, cut(bags.ids, -1), weights))
+    if size > 1:
+        # Otherwise XLA tries to fuse the gathers of many tables into one consumer, and when that
+        # grows too large, it leaves a launch for each position of the remaining tables.
+        sums = lax.optimization_barrier(sums)
+    return functools.reduce(operator.add, jnp.unstack(sums, axis=len(batch)))
 
 
 BACKEND: Backend = {
