@@ -90,6 +90,11 @@ def holder_of_jaxprs(name: str) -> Primitive:
     return primitive
 
 
+def operands_of_custom_vmap(eqn: JaxprEqn) -> Tree:
+    """Returns the arguments of a `custom_vmap` function, with the atoms of its equation as leaves."""
+    return jax.tree.unflatten(eqn.params["in_tree"], eqn.invars)[1]
+
+
 def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
     """Counts the kinds of a scan's operands, which are constants, then carries, then scanned arrays.
 

@@ -179,7 +179,10 @@ def ancestors(jaxpr: Program, outputs: Sequence[Atom]) -> list[JaxprEqn]:
     return found
 
 
-def without_dead_code(compute: Callable[[], Tree]) -> Tree:
+def without_dead_code(
+    compute: Callable[[], Tree],
+    evaluate: Callable[[Jaxpr, Sequence[Any]], list[Any]] = jax.core.eval_jaxpr,
+) -> Tree:
     """Calls a function without computing the values that its result does not need.
 
     The interpreters trace a table-sized dense form of an array beside its sparse form. Under jit XLA
@@ -188,6 +191,7 @@ def without_dead_code(compute: Callable[[], Tree]) -> Tree:
 
     Args:
         compute: A traceable function of no arguments.
+        evaluate: Runs the remaining jaxpr on its constants, unless the call is eager.
 
     Returns:
         The result of `compute()`.
@@ -197,7 +201,9 @@ def without_dead_code(compute: Callable[[], Tree]) -> Tree:
         opened(closed), [True] * len(closed.out_avals), instantiate=True
     )
     traced = any(isinstance(x, jax.core.Tracer) for x in closed.consts)
-    if traced or not any(eqn.primitive.name in CONTROL_FLOW for eqn in live.eqns):
+    if traced:
+        results = evaluate(live, closed.consts)
+    elif not any(eqn.primitive.name in CONTROL_FLOW for eqn in live.eqns):
         results = jax.core.eval_jaxpr(live, closed.consts)
     else:
         # Every eager call traces new loops and branches. Run one by one, each would leave an executable

@@ -28,6 +28,7 @@ from .._masks import spread_mask
 from .._rows import SparseRows
 from .._rows.bcoo import is_bcoo, stored, with_data
 from .._types import Mask, Params, Tree, TreeDef, Updates
+from .batching import evaluate_with_batched_lookups
 from .lookups_first import may_move, with_lookups_first
 from .ordering import order_reads_before_writes
 from .sparsity import rules  # noqa: F401  Importing the rules registers them.
@@ -218,10 +219,11 @@ def _differentiate(
                 grads[i] = dataclasses.replace(entries, ids=jnp.where(token, -1, entries.ids))
         return outputs, grads
 
+    run = functools.partial(_jaxprs.without_dead_code, evaluate=evaluate_with_batched_lookups)
     computed = None
     if rewritten := _rewritten(flat_loss, arrays, program, requests):
-        computed = _jaxprs.without_dead_code(lambda: compute(*rewritten))
-    (value, *traced), grads = computed or _jaxprs.without_dead_code(lambda: compute(program, None))
+        computed = run(lambda: compute(*rewritten))
+    (value, *traced), grads = computed or run(lambda: compute(program, None))
     # SparseRows are made afterwards: passing through a jaxpr would flatten them, and so sum them.
     grads = [
         SparseRows._from_entries(g, x.shape) if isinstance(g, Entries) else g

@@ -1,6 +1,6 @@
 """Runs everything that touches a table: looking rows up, summing duplicates, and stepping rows."""
 
-from .dispatch import run
+from .dispatch import run, run_all
 from .entries import MAX_ROWS, Entries, along_rows
 from .fusing import (
     FusedResult,
@@ -11,7 +11,7 @@ from .fusing import (
 )
 from .hash_table import WIDTH, Find, HashTable, Insert
 from .job import Bags, Job, Overwrite, Result, RowDots
-from .kernels import cpu_backend
+from .kernels import cpu_backend, runs_on_kernels
 from .memory import keep_memory, largest_kept_block
 from .mesh import mesh_of, replicated, sharding_of, untyped, use_mesh_of, without_mesh
 from .pages import on_huge_pages
@@ -68,6 +68,8 @@ __all__ = [
     "round_to",
     "rows_of",
     "run",
+    "run_all",
+    "runs_on_kernels",
     "segments_of",
     "selected",
     "shard_like",

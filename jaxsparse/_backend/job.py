@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._compat import is_stored
-from .entries import Entries
+from .entries import Entries, along_rows
 from .precision import widen
 from .rule import Step, arithmetic_dtype
 from .task import Task
@@ -111,6 +111,7 @@ class Bags(_Lookup):
             the sums are unspecified, but nothing is read outside an array.
         segment_ids: The bag of each flat id, in any order, as an alternative to `offsets`.
         count: The number of bags that flat ids form.
+        invalid: A boolean for each bag, which makes its sum NaN, or None if all bags are valid.
     """
 
     table: Array
@@ -119,17 +120,28 @@ class Bags(_Lookup):
     offsets: Array | None = None
     segment_ids: Array | None = None
     count: int | None = dataclasses.field(default=None, metadata={"static": True})
+    invalid: Array | None = None
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """Returns the shape that the bags form."""
+        return self.ids.shape[:-1] if self.count is None else (self.count,)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Returns the shape of the sums."""
-        bags = self.ids.shape[:-1] if self.count is None else (self.count,)
-        return (*bags, *self.table.shape[1:])
+        return (*self.batch_shape, *self.table.shape[1:])
 
     @property
     def dtype(self) -> jnp.dtype:
         """Returns the dtype of the sums."""
         return widen(self.table.dtype)
+
+    def with_nans(self, sums: Array) -> Array:
+        """Replaces the sums of the invalid bags with NaN."""
+        if self.invalid is None:
+            return sums
+        return jnp.where(along_rows(self.invalid, sums), jnp.nan, sums)
 
 
 @jax.tree_util.register_dataclass

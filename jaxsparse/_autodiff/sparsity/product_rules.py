@@ -38,7 +38,8 @@ def with_product(eqn: JaxprEqn, inputs: Sequence[Value], result: Value) -> Value
     rule = _RULES.get(eqn.primitive.name)
     found = None if rule is None else rule(eqn, *inputs)
     if isinstance(found, Product):
-        return result._replace(product=found)
+        result = result._replace(product=found)
+        found = products.prefetched(found) if rule is _gather else None
     # The replacement must have the result's type. That includes its sharding on explicit mesh axes,
     # and inside shard_map the axes over which it varies.
     if found is None or ((mesh := mesh_of(result.array)) and mesh.explicit_axes):

@@ -21,9 +21,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ... import _backend
 from ..._backend import Bags, RowDots
+from ..._compat import is_stored
 from ..._rows.indices import narrow
 
 Axes = tuple[int, ...]
+_FEWEST_PREFETCHED, _CACHED_BYTES = 256, 2 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -202,6 +204,30 @@ def summed(product: Product, axes: Axes, dtype: DTypeLike) -> Array | None:
     return None if total is None else total.astype(dtype)
 
 
+def prefetched(product: Product) -> Array | None:
+    """Reads the rows of a plain lookup as bags of one id, since XLA's gather prefetches nothing.
+
+    Args:
+        product: One lookup, whose rows lie along the last axis.
+
+    Returns:
+        The rows, or `None` where XLA's gather is as good: if the rows are few or likely to be in the
+        cache, or if a kernel would have to widen them or could not run.
+    """
+    (lookup,) = product.lookups
+    table = lookup.table
+    view = _RowView(product, lookup.axis, tuple(range(lookup.axis)), table.dtype)
+    if (
+        view.count < _FEWEST_PREFETCHED
+        or table.size * table.dtype.itemsize <= _CACHED_BYTES
+        or _backend.is_half(table.dtype)
+        or _backend.mesh_of(table, lookup.ids.array)
+        or not (is_stored(table) and _backend.runs_on_kernels())
+    ):
+        return None
+    return _pooled(view, lookup, len(view.others))
+
+
 def reshaped(product: Product, shape: tuple[int, ...]) -> Product | None:
     """Merges or splits the leading axes of a product.
 
@@ -347,10 +373,9 @@ def _pooled(view: _RowView, lookup: Lookup, bag_dims: int) -> Array | None:
     shape = *view.shape[:bag_dims], math.prod(view.shape[bag_dims:])
     table, ids, weights = view.looked_up_rows(lookup)
     weights = None if weights is None else weights.reshape(shape)
-    total = _backend.sum_bags(Bags(table, ids.reshape(shape), weights))
-    if (nan := view.reads_nan(lookup)) is not None:
-        total = jnp.where(nan.reshape(shape).any(-1, keepdims=True), jnp.nan, total)
-    return total
+    nan = view.reads_nan(lookup)
+    invalid = None if nan is None else nan.reshape(shape).any(-1)
+    return _backend.sum_bags(Bags(table, ids.reshape(shape), weights, invalid=invalid))
 
 
 def _dots(view: _RowView, lookup: Lookup) -> Array | None:

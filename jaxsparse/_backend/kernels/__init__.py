@@ -33,6 +33,14 @@ def cpu_backend() -> Literal["native", "xla"]:
     return "native" if cpu_choice() == "native" else "xla"
 
 
+def runs_on_kernels() -> bool:
+    """Guesses while tracing whether the program will use the kernels, which only its lowering decides.
+
+    Use this only to choose between forms that are right on every platform.
+    """
+    return jax.default_backend() == "cpu" and cpu_choice() == "native"
+
+
 def cpu_choice() -> str:
     """Returns what `cpu_backend` does, or "xla_gpu" if tests run the GPU's form on the CPU."""
     choice = os.environ.get(_CHOICE, "")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ..entries import Entries
@@ -87,17 +87,46 @@ def _step(jobs: Sequence[Job]) -> list[Result]:
     return list(map(result, jobs))
 
 
-def _sum_bags(bags: Bags) -> Array:
-    weights = None if bags.weights is None else bags.weights.astype(bags.dtype)
-    if bags.segment_ids is not None:
-        # Segments come in any order and need a sort. So this runs as a step whose table is the sums.
-        entries = Entries(bags.segment_ids, bags.table, bags.shape[0], False, bags.ids, weights)
-        zeros = jnp.zeros(bags.shape, bags.dtype)
-        return _step([Job(entries, param=zeros, output="add")])[0].param
-    width = math.prod(bags.table.shape[1:])
-    operands = [bags.table, bags.ids, _optional(bags.offsets), _optional(weights)]
-    flat = (math.prod(bags.shape) // width, width), bags.dtype
-    return _call(abi.SUM_BAGS, operands, [flat])[0].reshape(bags.shape)
+def _sum_bags(tasks: Sequence[Bags]) -> list[Array]:
+    """Pools with one call for all the tasks that have equally many bags and the same dtype."""
+    groups: dict[object, list[int]] = {}
+    sums: dict[int, Array] = {}
+    for i, bags in enumerate(tasks):
+        if bags.segment_ids is None:
+            groups.setdefault((bags.batch_shape, bags.dtype), []).append(i)
+        else:
+            sums[i] = _sum_segments(bags)
+    for group in groups.values():
+        sums.update(zip(group, _sum_side_by_side([tasks[i] for i in group]), strict=True))
+    return [sums[i] for i in range(len(tasks))]
+
+
+def _sum_side_by_side(tasks: Sequence[Bags]) -> list[Array]:
+    """Returns the sums as adjacent slices of one array.
+
+    A recommender usually concatenates them in this order. XLA then drops both the slices and the
+    concatenation, which would each be a pass over all the sums.
+    """
+    operands: list[ArrayLike] = []
+    for bags in tasks:
+        optional = bags.offsets, _weights(bags), bags.invalid
+        operands += [bags.table, bags.ids, *map(_optional, optional)]
+    batch, widths = tasks[0].batch_shape, [math.prod(bags.table.shape[1:]) for bags in tasks]
+    (flat,) = _call(abi.SUM_BAGS, operands, [((math.prod(batch), sum(widths)), tasks[0].dtype)])
+    parts = lax.split(flat.reshape(*batch, -1), widths, len(batch))
+    return [part.reshape(bags.shape) for part, bags in zip(parts, tasks, strict=True)]
+
+
+def _sum_segments(bags: Bags) -> Array:
+    """Runs as a step whose table is the sums, since segments come in any order and need a sort."""
+    assert bags.segment_ids is not None
+    entries = Entries(bags.segment_ids, bags.table, bags.shape[0], False, bags.ids, _weights(bags))
+    zeros = jnp.zeros(bags.shape, bags.dtype)
+    return bags.with_nans(_step([Job(entries, param=zeros, output="add")])[0].param)
+
+
+def _weights(bags: Bags) -> Array | None:
+    return None if bags.weights is None else bags.weights.astype(bags.dtype)
 
 
 def _dot_rows(dots: RowDots) -> Array:
@@ -131,7 +160,7 @@ def _insert(task: Insert) -> Inserted:
 
 BACKEND: Backend = {
     Job: Implementation(_step, _supports_job),
-    Bags: Implementation(one_by_one(_sum_bags), _supports_bags),
+    Bags: Implementation(_sum_bags, _supports_bags),
     RowDots: Implementation(one_by_one(_dot_rows), _supports_dots),
     Overwrite: Implementation(one_by_one(_overwrite), _supports_overwrite),
     Find: Implementation(one_by_one(_find)),

@@ -123,7 +123,9 @@ def sum_bags(bags: Bags) -> Array:
     if 0 in (bags.table.size, *bags.shape) or not bags.is_worth_a_call:
         with use_mesh_of(bags):
             return reference.sum_bags(bags)
-    return _jitted(sum_sharded_bags, reference.sum_bags, (), cpu_choice())(bags)
+    on_shards = _jitted(sum_sharded_bags, reference.sum_bags, (), cpu_choice())
+    with use_mesh_of(bags):
+        return bags.with_nans(on_shards(dataclasses.replace(bags, invalid=None)))
 
 
 def _needs_shards(job: Job) -> bool:

@@ -33,11 +33,11 @@ def _step_all(jobs: Sequence[Job]) -> list[Result]:
 
 def _sum_bags(bags: Bags) -> Array:
     if bags.count is None and bags.ids.size:
-        return _sum_in_pieces(bags)
+        return bags.with_nans(_sum_in_pieces(bags))
     if bags.offsets is None:
         return reference.sum_bags(bags)
     rows, segments = reference.rows_of(bags), reference.segments_of(bags)
-    return jax.ops.segment_sum(rows, segments, bags.count, indices_are_sorted=True)
+    return bags.with_nans(jax.ops.segment_sum(rows, segments, bags.count, indices_are_sorted=True))
 
 
 def _sum_in_pieces(bags: Bags) -> Array:

@@ -27,8 +27,8 @@ def sum_bags(bags: Bags) -> Array:
     """Runs a pooled lookup."""
     rows = rows_of(bags)
     if bags.count is None:
-        return rows.sum(bags.ids.ndim - 1)
-    return jax.ops.segment_sum(rows, segments_of(bags), bags.count)
+        return bags.with_nans(rows.sum(bags.ids.ndim - 1))
+    return bags.with_nans(jax.ops.segment_sum(rows, segments_of(bags), bags.count))
 
 
 def are_short(bags: Bags) -> bool:
@@ -44,7 +44,7 @@ def sum_short_bags(bags: Bags) -> Array:
         weights = None if bags.weights is None else bags.weights[..., i]
         return rows_of(Bags(bags.table, bags.ids[..., i], weights))
 
-    return functools.reduce(operator.add, map(rows, range(bags.ids.shape[-1])))
+    return bags.with_nans(functools.reduce(operator.add, map(rows, range(bags.ids.shape[-1]))))
 
 
 def dot_rows(dots: RowDots) -> Array:

@@ -33,6 +33,15 @@ void PrefetchRow(const Matrix& table, int64_t row) {
   if (bytes % kCacheLine != 0 && bytes > 8) Prefetch<kLevel>(table.data, first + bytes - 1);
 }
 
+constexpr int64_t kFirstRowsPrefetched = 32;
+
+// Prefetches the rows of the first ids in [begin, end), which no earlier iteration of a loop does.
+inline void PrefetchFirstRows(const Matrix& table, const int32_t* ids, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < std::min(end, begin + kFirstRowsPrefetched); ++i) {
+    PrefetchRow<kSecondLevel>(table, ids[i]);
+  }
+}
+
 // Returns the prefetch distance for scattered rows of `table`, in rows.
 inline int64_t RowsAhead(const Matrix& table) {
   return std::clamp<int64_t>(kBytesAhead / (table.width * SizeOf(table.type)), 1, 24);

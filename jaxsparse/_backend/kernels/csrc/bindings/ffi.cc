@@ -171,12 +171,25 @@ ffi::Error StepArrays(ffi::ThreadPool threads, std::string_view rules,
   });
 }
 
-ffi::Error SumBagArrays(ffi::ThreadPool threads, ffi::AnyBuffer table, Ids ids,
-                        ffi::AnyBuffer offsets, ffi::AnyBuffer weights,
+// Pools equally many bags in each of several tables, into adjacent columns of `sums`. Each table
+// has five operands: itself, its ids, its offsets, its weights and its invalid bags.
+ffi::Error SumBagArrays(ffi::ThreadPool threads, ffi::RemainingArgs operands,
                         ffi::Result<ffi::AnyBuffer> sums) {
-  const Bags bags{sums->dimensions()[0], static_cast<int64_t>(ids.element_count()),
-                  ids.typed_data(), IdsOf(offsets), MatrixOf(weights).data};
-  return Guarded([&] { SumBags(MatrixOf(table), bags, MatrixOf(*sums), PoolOf(threads)); });
+  return Guarded([&] {
+    std::vector<Lookup> lookups;
+    Matrix columns = MatrixOf(*sums);
+    for (size_t at = 0; at < operands.size();) {
+      const auto next = [&] { return *operands.get<ffi::AnyBuffer>(at++); };
+      const auto table = next(), ids = next(), offsets = next(), weights = next(), invalid = next();
+      const Bags bags{columns.rows, static_cast<int64_t>(ids.element_count()), IdsOf(ids),
+                      IdsOf(offsets), MatrixOf(weights).data};
+      columns.width = MatrixOf(table).width;
+      lookups.push_back({MatrixOf(table), bags, 0, columns,
+                         invalid.element_count() ? invalid.typed_data<bool>() : nullptr});
+      columns.data += columns.width * SizeOf(columns.type);
+    }
+    SumBags(lookups, PoolOf(threads));
+  });
 }
 
 ffi::Error DotRowArrays(ffi::ThreadPool threads, ffi::AnyBuffer table, Ids ids,
@@ -239,14 +252,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_step, StepArrays,
                                   .RemainingArgs()
                                   .RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_sum_bags, SumBagArrays,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<Ids>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxsparse_sum_bags, SumBagArrays,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_dot_rows, DotRowArrays,
                               ffi::Ffi::Bind()

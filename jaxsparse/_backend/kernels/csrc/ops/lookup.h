@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
+#include <vector>
 
 #include "base/matrix.h"
 #include "base/parallel.h"
@@ -38,9 +40,27 @@ struct Bags {
   }
 };
 
-// Writes to each row of `sums` the weighted sum of one bag's rows of `table`. `sums` is float32 or
-// float64, and `table` has the same dtype or is in half precision.
-void SumBags(const Matrix& table, const Bags& bags, const Matrix& sums, const Pool& pool);
+// Describes the lookup of some bags in one table. Row i of `sums` belongs to bag `first_bag` + i.
+// `sums` is float32 or float64, and `table` has the same dtype or is in half precision.
+struct Lookup {
+  Matrix table;
+  Bags bags;
+  int64_t first_bag;
+  Matrix sums;                    // May be a range of the columns of a wider matrix.
+  const bool* invalid = nullptr;  // Says which rows of `sums` are to be NaN, or is null.
+};
+
+// Calls f(i, begin, end) in parallel, on ranges that cover the rows of each lookups[i].sums. The
+// lookups keep their order, so that a thread tends to step the tables that it has just read.
+void ForEachBagRange(const std::vector<Lookup>& lookups, const Pool& pool,
+                     const std::function<void(int64_t i, int64_t begin, int64_t end)>& f);
+
+// Writes the weighted sums of bags to the rows [begin, end) of `lookup.sums`, on the calling
+// thread. It reads no id that lies beyond those bags.
+void SumRange(const Lookup& lookup, int64_t begin, int64_t end);
+
+// Writes all the sums of all `lookups`.
+void SumBags(const std::vector<Lookup>& lookups, const Pool& pool);
 
 // Writes dots[i] = table[ids[i]] · other[source[i]] for each row i of `dots`, or zero if either row
 // lies outside its matrix. `other` has the dtype of `dots`.
