@@ -86,10 +86,13 @@ def embedding_bag(
             bags = _by_segment(bags, as_integers(segment_ids, "segment_ids"), num_segments)
         elif num_segments is not None:
             raise ValueError("num_segments was given without segment_ids. Pass both, or neither.")
-        pooled = _maximum(bags) if combiner == "max" else _combined(bags, combiner)
         outside = _reduce(bags, (bags.ids < -1) | (bags.ids >= len(table)), maximum=True)
         invalid = outside if valid is None else outside | ~valid
-        return jnp.where(along_rows(invalid, pooled), jnp.nan, pooled).astype(table.dtype)
+        marked = dataclasses.replace(bags, invalid=invalid)
+        if combiner == "sum":  # The back end's result is then final, so XLA need not pass over it.
+            return _sum(marked).astype(table.dtype)
+        pooled = _maximum(bags) if combiner == "max" else _combined(bags, combiner)
+        return marked.with_nans(pooled).astype(table.dtype)
 
 
 def _row_ids(ids: Array | np.ndarray, count: int, padding_id: int | None) -> Array:
@@ -165,9 +168,7 @@ def _maximum(bags: Bags) -> Array:
 
 
 def _combined(bags: Bags, combiner: str) -> Array:
-    """Pools by `sum`, `mean` or `sqrtn`. A bag whose divisor is zero gives zeros."""
-    if combiner == "sum":
-        return _sum(bags)
+    """Pools by `mean` or `sqrtn`. A bag whose divisor is zero gives zeros."""
     real, dtype = bags.ids != -1, jnp.finfo(bags.dtype).dtype
     factors = jnp.where(real, 1 if bags.weights is None else bags.weights, 0).astype(dtype)
     if bags.weights is not None:

@@ -31,10 +31,14 @@ def test_only_whole_pages_inside_a_large_table_are_moved(advised, address, size,
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="The state is not in the CPU's memory.")
-def test_init_moves_each_large_table_of_state(advised):
-    state = jaxsparse.adam(0.1).init([jnp.zeros(TABLE.shape), jnp.zeros(5)])[0]
+def test_init_moves_the_table_and_each_large_table_of_state(advised):
+    table = jnp.zeros(TABLE.shape)
+    state = jaxsparse.adam(0.1).init([table, jnp.zeros(5)])[0]
     firsts = [state.mu[0].unsafe_buffer_pointer(), state.nu[0].unsafe_buffer_pointer()]
-    assert [start for start, _ in advised] == [x + -x % (2 * MIB) for x in firsts]
+    assert [start for start, _ in advised[-2:]] == [x + -x % (2 * MIB) for x in firsts]
+    first = table.unsafe_buffer_pointer()
+    inside = range(first + -first % (2 * MIB), first + table.nbytes - 2 * MIB, 2 * MIB)
+    assert set(inside) <= {start for start, _ in advised} and len(inside) >= 5
 
 
 def test_a_traced_init_moves_nothing(advised):

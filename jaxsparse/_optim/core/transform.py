@@ -79,6 +79,7 @@ def with_checks(
     def checked_init(params: Params) -> State:
         if jax.tree.leaves(params):
             met_bcoo.add(holds_bcoo(params))
+        _backend.move_to_huge_pages(params)
         return init(params)
 
     def checked_update(
