@@ -35,7 +35,7 @@ def evaluate_with_batched_lookups(jaxpr: Jaxpr, consts: Sequence[Any]) -> list[A
     Returns:
         The value of each output.
     """
-    calls = {id(eqn): call for eqn in jaxpr.eqns if _is_backend_call(eqn) and (call := _find(eqn))}
+    calls = {id(eqn): call for eqn in jaxpr.eqns if (call := _find(eqn))}
     if len(calls) < _FEWEST or jaxpr.effects or not _backend.runs_on_kernels():
         return jax.core.eval_jaxpr(jaxpr, consts)
     values: dict[Var, Any] = dict(zip(jaxpr.constvars, consts, strict=True))
@@ -72,21 +72,26 @@ def _stages(jaxpr: Jaxpr, calls: dict[int, _Call]) -> list[list[JaxprEqn]]:
     return stages
 
 
-def _is_backend_call(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "jit" and eqn.params["name"] == BACKEND_CALL
+def _find(eqn: JaxprEqn, within: str = "") -> _Call | None:
+    """Returns the pooled lookup that a call passes its own operands to, if it returns the sums.
 
+    The dispatcher wraps a task in a jit, which `grad` may have inlined, then in a `custom_jvp`, and
+    last in a `custom_vmap`. Any other nesting is the user's, whose own rules must not be bypassed.
 
-def _find(eqn: JaxprEqn) -> _Call | None:
-    """Returns the pooled lookup that a call passes its own operands to, if it returns the sums."""
-    if eqn.primitive.name == "custom_vmap_call":  # As `_backend/dispatch/fallback.py` makes it.
-        match operands_of_custom_vmap(eqn):
+    Args:
+        eqn: Any equation.
+        within: The primitive of the call whose body holds `eqn`, if any.
+    """
+    name = eqn.primitive.name
+    if within == "custom_jvp_call":
+        match name == "custom_vmap_call" and operands_of_custom_vmap(eqn):
             case ([Bags() as task],):
                 return _Call(task, eqn.outvars[0])
         return None
-    if eqn.primitive.name not in _jaxprs.CALLS:
+    if name != "custom_jvp_call" and (name != "jit" or eqn.params["name"] != BACKEND_CALL):
         return None
     body = _jaxprs.opened(_jaxprs.body_of(eqn))
-    inner = next(filter(None, map(_find, body.eqns)), None)
+    inner = next(filter(None, (_find(x, name) for x in body.eqns)), None)
     # An operand that is also passed through as a result must map to the operand, so those come last.
     pairs = zip((*body.outvars, *body.invars), (*eqn.outvars, *eqn.invars), strict=True)
     outer = {id(inside): outside for inside, outside in pairs}
