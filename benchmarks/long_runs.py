@@ -1,8 +1,6 @@
 """Times what JAX's trackers add to a whole Adam step, and what a set of changes costs to take."""
 
-import dataclasses
 import functools
-import gc
 import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,10 +14,9 @@ from jax import Array
 import jaxsparse
 
 from .jax_steps import LAZY, flat
-from .measure import Contender, race
+from .measure import Contender, Result, race_and_free
 from .workloads import HISTORY, POOLED, Batch, Workload
 
-Result = tuple[str, str, dict[str, Any]]
 _MILLION_ROWS = tuple(w for w in POOLED if w.name in ("history", "uniform", "single"))
 _DECAY, _CHANGED_SHARE = 0.999, 0.01
 _TRACKERS: dict[str, optax.GradientTransformation] = {
@@ -33,14 +30,13 @@ def long_runs(rounds: int) -> Iterator[Result]:
     """Races Adam's steps with each tracker against plain ones, and changes against a checkpoint."""
     for workload in _MILLION_ROWS:
         yield "trackers", workload.name, _race_steps(workload, rounds)
-    yield "checkpoints", "1% of the rows", _race_copies(HISTORY, rounds)
+    yield from _race_copies(HISTORY, rounds)
 
 
 def _race_steps(workload: Workload, rounds: int) -> dict[str, Any]:
-    gc.collect()  # The last race's tables are no longer needed.
     batches = workload.batches()
     contenders = {name: _stepping(tx, workload, batches) for name, tx in _TRACKERS.items()}
-    return {name: dataclasses.asdict(t) for name, t in race(contenders, "plain", rounds).items()}
+    return race_and_free(contenders, rounds)
 
 
 def _step_of(tx: optax.GradientTransformation) -> Callable[..., Any]:
@@ -70,13 +66,11 @@ def _stepping(
     return Contender(step, lambda: flat([table]))
 
 
-def _race_copies(workload: Workload, rounds: int) -> dict[str, Any]:
+def _race_copies(workload: Workload, rounds: int) -> Iterator[Result]:
     """Times copying a whole checkpoint to the host, and taking a set of changes.
 
-    Each result also has the `"bytes"` that are to be written, and the `"peak"` of the host's memory
-    that was allocated for them, as a share of the table.
+    It also reports the bytes that are to be written, and the peak of the host's memory for them.
     """
-    gc.collect()
     tx, (rows,) = _TRACKERS["changes"], workload.rows
     table, update, rng = jnp.zeros((rows, workload.width)), _step_of(tx), np.random.default_rng(0)
     _, state = jaxsparse.take_changes(tx, table, tx.init(table))
@@ -98,11 +92,14 @@ def _race_copies(workload: Workload, rounds: int) -> dict[str, Any]:
         "whole": Contender(whole, None, slow=True),
         "changes": Contender(changes, None, change_rows),
     }
-    results = {}
-    for name, timing in race(contenders, "whole", rounds).items():
-        contenders[name].prepare(0)
+    for name, contender in contenders.items():
+        contender.prepare(0)
         tracemalloc.start()
-        size, peak = contenders[name].step(0), tracemalloc.get_traced_memory()[1]
+        size, peak = contender.step(0), tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        results[name] = dataclasses.asdict(timing) | {"bytes": size, "peak": peak / table.nbytes}
-    return results
+        yield (
+            "checkpoint sizes",
+            name,
+            {"Bytes": size, "Peak, % of table": 100 * peak / table.nbytes},
+        )
+    yield "checkpoints", "1% of the rows", race_and_free(contenders, rounds)

@@ -4,7 +4,6 @@ Each measurement runs in a process of its own, since the settings must be made b
 """
 
 import ctypes
-import dataclasses
 import itertools
 import json
 import os
@@ -54,7 +53,7 @@ def large_temporaries(keep: bool, rounds: int) -> Figures:
     if torch_steps.HAS_FBGEMM:
         contenders["fbgemm"] = pooled_steps.in_torch(*args, "fbgemm")
     contenders["one call"] = pooled_steps.in_jax(*args, "one call")
-    timings = measure.race(contenders, next(iter(contenders)), rounds)
+    timings = measure.race_and_free(dict(contenders), rounds)
 
     def faults(step: Callable[[int], object]) -> float:
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -63,7 +62,7 @@ def large_temporaries(keep: bool, rounds: int) -> Figures:
         return (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) / 8
 
     return {
-        name: dataclasses.asdict(timing) | {"page_faults": faults(contenders[name].step)}
+        name: timing | {"page_faults": faults(contenders[name].step)}
         for name, timing in timings.items()
     }
 

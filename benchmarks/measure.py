@@ -1,13 +1,18 @@
 """Times contenders in alternation, so that a noisy machine slows all of them alike."""
 
 import dataclasses
+import gc
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from .workloads import BATCHES
 
+# A result names a group and a workload, and gives each contender's timing, with the baseline's first.
+# A measurement that is no race gives plain numbers by name.
+Result = tuple[str, str, dict[str, Any]]
 _SHORTEST_BLOCK_S = 0.09
 
 
@@ -84,6 +89,14 @@ def race(contenders: Mapping[str, Contender], baseline: str, rounds: int) -> dic
         return Timing(median, (low, high), first[name], steps, distances.get(name), temporaries)
 
     return {name: summary(name) for name in contenders}
+
+
+def race_and_free(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
+    """Races against the first contender, empties `contenders`, and returns the timings as dicts."""
+    timings = race(contenders, next(iter(contenders)), rounds)
+    contenders.clear()
+    gc.collect()  # The next race needs the memory.
+    return {name: dataclasses.asdict(timing) for name, timing in timings.items()}
 
 
 def _time(contender: Contender, batch: int) -> float:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import json
 import subprocess
 import sys
@@ -27,7 +26,9 @@ from . import (
     scoring,
     torch_steps,
 )
-from .measure import Contender, race
+from .long_runs import long_runs
+from .measure import Contender, Result, race_and_free
+from .torch_long_runs import torch_long_runs
 from .workloads import (
     BATCH_SWEEP,
     CAPACITY_SWEEP,
@@ -50,18 +51,8 @@ from .workloads import (
     Workload,
 )
 
-# A result names a group and a workload, and gives each contender's timing, with the baseline's first.
-# A measurement that is no race gives plain numbers by name.
-Result = tuple[str, str, dict[str, Any]]
 ON_CPU = jax.default_backend() == "cpu"
 BACKENDS = ["native", "xla"] if ON_CPU and jaxsparse.cpu_backend() == "native" else ["xla"]
-
-
-def _race(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
-    timings = race(contenders, next(iter(contenders)), rounds)
-    contenders.clear()
-    gc.collect()  # The next race needs the memory.
-    return {name: dataclasses.asdict(timing) for name, timing in timings.items()}
 
 
 def _all_contenders(rule: str, workload: Workload, batches: list[Batch]) -> dict[str, Contender]:
@@ -94,13 +85,13 @@ def _pooled_race(
     contenders["bridge"] = pooled_steps.in_torch(*args, "bridge")
     if ON_CPU and floor.kernel():
         contenders["floor"] = floor.floor(*args)
-    return _race(contenders, rounds)
+    return race_and_free(contenders, rounds)
 
 
 def readme(rounds: int) -> Iterator[Result]:
     """Times the README's opening programs, before and after their diffs."""
-    yield "readme in jax", "step", _race(readme_steps.in_jax(), rounds)
-    yield "readme in torch", "step", _race(readme_steps.in_torch(), rounds)
+    yield "readme in jax", "step", race_and_free(readme_steps.in_jax(), rounds)
+    yield "readme in torch", "step", race_and_free(readme_steps.in_torch(), rounds)
 
 
 def pooled(rounds: int) -> Iterator[Result]:
@@ -128,7 +119,11 @@ def _collection_races(
     kinds += ["jax", "loss"] * (build is layers.collection)
     for workload in workloads:
         inputs = layers.Inputs.of(workload)
-        yield group, workload.name, _race({k: build(workload, inputs, k) for k in kinds}, rounds)
+        yield (
+            group,
+            workload.name,
+            race_and_free({k: build(workload, inputs, k) for k in kinds}, rounds),
+        )
 
 
 def collection(rounds: int) -> Iterator[Result]:
@@ -156,7 +151,7 @@ def scores(rounds: int) -> Iterator[Result]:
     """Races `Embedding.score` against torch's `Embedding` and `SparseAdam`."""
     for workload in SCORING:
         contenders = {kind: scoring.in_torch(workload, kind) for kind in ("torch", "fused", "grad")}
-        yield "scores", workload.name, _race(contenders, max(rounds // 2, 1))
+        yield "scores", workload.name, race_and_free(contenders, max(rounds // 2, 1))
 
 
 def scores_in_jax(rounds: int) -> Iterator[Result]:
@@ -164,7 +159,7 @@ def scores_in_jax(rounds: int) -> Iterator[Result]:
     for workload in (*SCORING, *RANKING):
         contenders = {"torch": scoring.in_torch(workload, "torch", against_jax=True)}
         contenders |= {way: scoring.in_jax(workload, way) for way in ("einsum", "multiply")}
-        yield "scores in jax", workload.name, _race(contenders, max(rounds // 2, 1))
+        yield "scores in jax", workload.name, race_and_free(contenders, max(rounds // 2, 1))
 
 
 def half_precision(rounds: int) -> Iterator[Result]:
@@ -172,7 +167,7 @@ def half_precision(rounds: int) -> Iterator[Result]:
     for workload in POOLED:
         args = "rowwise_adagrad", workload, workload.batches(), "one call"
         contenders = {dtype: pooled_steps.in_jax(*args, dtype) for dtype in ("float32", "bfloat16")}
-        yield "half precision", workload.name, _race(contenders, rounds)
+        yield "half precision", workload.name, race_and_free(contenders, rounds)
 
 
 def memory(rounds: int) -> Iterator[Result]:
@@ -211,10 +206,10 @@ def options(rounds: int) -> Iterator[Result]:
     yield (
         "pooled options",
         HISTORY.name,
-        _race({p: pooled_steps.in_jax(*args, p) for p in paths}, rounds),
+        race_and_free({p: pooled_steps.in_jax(*args, p) for p in paths}, rounds),
     )
     contenders = {part: pooled_steps.clipping(part) for part in ("step", "clip")}
-    yield "bridge clipping", "512 bags of 32", _race(contenders, rounds)
+    yield "bridge clipping", "512 bags of 32", race_and_free(contenders, rounds)
 
 
 def optimizers(rounds: int) -> Iterator[Result]:
@@ -222,7 +217,11 @@ def optimizers(rounds: int) -> Iterator[Result]:
     for workload in (*SIX, MANY):
         batches = workload.batches()
         for rule in jax_steps.LAZY:
-            yield rule, workload.name, _race(_all_contenders(rule, workload, batches), rounds)
+            yield (
+                rule,
+                workload.name,
+                race_and_free(_all_contenders(rule, workload, batches), rounds),
+            )
 
 
 def sweeps(rounds: int) -> Iterator[Result]:
@@ -234,7 +233,7 @@ def sweeps(rounds: int) -> Iterator[Result]:
             contenders |= {on: jax_steps.lazy(*args, on) for on in BACKENDS}
             if group == "table sweep":
                 contenders["dense"] = jax_steps.dense(*args)
-            yield group, workload.name, _race(contenders, max(rounds // 2, 1))
+            yield group, workload.name, race_and_free(contenders, max(rounds // 2, 1))
 
 
 def training(rounds: int) -> Iterator[Result]:
@@ -243,15 +242,19 @@ def training(rounds: int) -> Iterator[Result]:
     kinds = ["torch", "bridge", *["fbgemm"] * torch_steps.HAS_FBGEMM]
     contenders = {kind: models.recommender_in_torch(batches, kind) for kind in kinds}
     contenders["jax"] = models.recommender_in_jax(batches)
-    yield "whole step", "recommender", _race(contenders, rounds)
+    yield "whole step", "recommender", race_and_free(contenders, rounds)
     contenders = {kind: models.text_classifier(kind) for kind in kinds[:2]}
-    yield "whole step", "text classifier", _race(contenders, rounds)
+    yield "whole step", "text classifier", race_and_free(contenders, rounds)
 
 
 def in_frameworks(rounds: int) -> Iterator[Result]:
     """Races jaxsparse against the dense Adam of Keras and of flax nnx."""
     for name, build in ("Keras fit", frameworks.keras_fit), ("nnx step", frameworks.nnx_step):
-        yield "frameworks", name, _race({"own": build(False), "jaxsparse": build(True)}, rounds)
+        yield (
+            "frameworks",
+            name,
+            race_and_free({"own": build(False), "jaxsparse": build(True)}, rounds),
+        )
 
 
 def exact(rounds: int) -> Iterator[Result]:
@@ -259,7 +262,7 @@ def exact(rounds: int) -> Iterator[Result]:
     batches = RECSYS.batches()
     contenders = {"torch": torch_steps.stock("adam", RECSYS, batches)}
     contenders |= {kind: jax_steps.adamw(RECSYS, batches, kind) for kind in (*BACKENDS, "dense")}
-    yield "exact adamw", RECSYS.name, _race(contenders, rounds)
+    yield "exact adamw", RECSYS.name, race_and_free(contenders, rounds)
 
 
 def raw_ids(rounds: int) -> Iterator[Result]:
@@ -267,11 +270,11 @@ def raw_ids(rounds: int) -> Iterator[Result]:
     for name, zipf in ("Zipf", True), ("uniform", False):
         workload = dataclasses.replace(STREAM, zipf=zipf)
         contenders = id_maps.lookups(workload, BACKENDS, torch_steps.HAS_FBGEMM)
-        yield "id lookup", name, _race(contenders, rounds)
+        yield "id lookup", name, race_and_free(contenders, rounds)
 
     def with_and_without(workload: Workload, batches: list[Batch], on: str) -> dict[str, Any]:
         step = functools.partial(id_maps.streaming, workload, batches, on)
-        return _race({"rows": step(mapped=False), "raw ids": step(mapped=True)}, rounds)
+        return race_and_free({"rows": step(mapped=False), "raw ids": step(mapped=True)}, rounds)
 
     for on in BACKENDS:
         yield "id map step", on, with_and_without(STREAM, STREAM.batches(), on)
@@ -281,6 +284,14 @@ def raw_ids(rounds: int) -> Iterator[Result]:
         stride = workload.rows[0] // CAPACITY_SWEEP[0].rows[0]
         batches = [[x._replace(ids=x.ids * stride) for x in batch] for batch in first]
         yield "capacity sweep", workload.name, with_and_without(workload, batches, BACKENDS[0])
+
+
+def raw_ids_in_torch(rounds: int) -> Iterator[Result]:
+    """Times what an id map adds to a step in torch."""
+    for name, fused in ("with .grad", False), ("fused", True):
+        step = functools.partial(id_maps.streaming_in_torch, STREAM, STREAM.batches(), fused)
+        contenders = {"rows": step(mapped=False), "raw ids": step(mapped=True)}
+        yield "id map step in torch", name, race_and_free(contenders, rounds)
 
 
 def scaling(_: int) -> Iterator[Result]:
@@ -312,6 +323,9 @@ SUITES: dict[str, Callable[[int], Iterator[Result]]] = {
         in_frameworks,
         exact,
         raw_ids,
+        raw_ids_in_torch,
+        long_runs,
+        torch_long_runs,
         scaling,
     )
 }

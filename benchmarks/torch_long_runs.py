@@ -1,7 +1,5 @@
 """Times what torch's trackers add to a whole Adam step, and what a set of changes costs to save."""
 
-import dataclasses
-import gc
 import io
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,10 +10,9 @@ import torch
 import jaxsparse_torch
 
 from .jax_steps import RATE
-from .measure import Contender, race
+from .measure import Contender, Result, race_and_free
 from .workloads import HISTORY, POOLED, Batch, Workload
 
-Result = tuple[str, str, dict[str, Any]]
 _MILLION_ROWS = tuple(w for w in POOLED if w.name in ("history", "uniform", "single"))
 _DECAY, _CHANGED_SHARE = 0.999, 0.01
 
@@ -26,14 +23,13 @@ def torch_long_runs(rounds: int) -> Iterator[Result]:
         for is_fused in False, True:
             name = workload.name + ", fused" * is_fused
             yield "trackers in torch", name, _race_steps(workload, is_fused, rounds)
-    yield "checkpoints in torch", "1% of the rows", _race_saves(HISTORY, rounds)
+    yield from _race_saves(HISTORY, rounds)
 
 
 def _race_steps(workload: Workload, is_fused: bool, rounds: int) -> dict[str, Any]:
-    gc.collect()  # The last race's tables are no longer needed.
     batches, trackers = workload.batches(), ("plain", "average", "changes")
     contenders = {tracker: _stepping(workload, batches, tracker, is_fused) for tracker in trackers}
-    return {name: dataclasses.asdict(t) for name, t in race(contenders, "plain", rounds).items()}
+    return race_and_free(contenders, rounds)
 
 
 def _start(workload: Workload) -> tuple[jaxsparse_torch.EmbeddingBag, jaxsparse_torch.SparseAdam]:
@@ -63,13 +59,11 @@ def _stepping(workload: Workload, batches: list[Batch], tracker: str, is_fused: 
     return Contender(step, lambda: layer.weight.detach().numpy().ravel())
 
 
-def _race_saves(workload: Workload, rounds: int) -> dict[str, Any]:
+def _race_saves(workload: Workload, rounds: int) -> Iterator[Result]:
     """Times `torch.save` into memory of a whole checkpoint, and of a set of changes as it is taken.
 
-    Each result also has the `"bytes"` that were written, and the `"largest_tensor"` that was
-    allocated for them, as a share of the table.
+    It also reports the bytes that were written, and the largest tensor that was allocated for them.
     """
-    gc.collect()
     layer, optimizer = _start(workload)
     optimizer.track_changes()
     optimizer.take_changes()
@@ -92,13 +86,16 @@ def _race_saves(workload: Workload, rounds: int) -> dict[str, Any]:
         "whole": Contender(whole, None, slow=True),
         "changes": Contender(changes, None, change_rows),
     }
-    results = {}
-    for name, timing in race(contenders, "whole", rounds).items():
-        contenders[name].prepare(0)
-        size, largest = _with_largest_tensor(contenders[name].step)
-        extra = {"bytes": size, "largest_tensor": largest / layer.weight.nbytes}
-        results[name] = dataclasses.asdict(timing) | extra
-    return results
+    for name, contender in contenders.items():
+        contender.prepare(0)
+        size, largest = _with_largest_tensor(contender.step)
+        share = 100 * largest / layer.weight.nbytes
+        yield (
+            "checkpoint sizes in torch",
+            name,
+            {"Bytes": size, "Largest tensor, % of table": share},
+        )
+    yield "checkpoints in torch", "1% of the rows", race_and_free(contenders, rounds)
 
 
 def _saved_bytes(saved: object) -> int:
