@@ -117,3 +117,11 @@ def test_bags_of_any_length_and_between_offsets(size):
     assert_close(pool(table, ids, weights), expected, atol=1e-5)
     offsets = np.arange(5) * size
     assert_close(pool(table, ids.ravel(), weights.ravel(), offsets=offsets), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [31, 61])
+def test_long_bags_are_summed_in_pieces(size):
+    table, weights = normal(0, 9, 3), normal(1, 2, 2, size)
+    ids = np.random.default_rng(0).integers(-1, 9, weights.shape, np.int32)
+    expected = (table[ids] * (weights * (ids >= 0))[..., None]).sum(2)
+    assert_close(jax.jit(jaxsparse.embedding_bag)(table, ids, weights), expected, 1e-5, 1e-5)
