@@ -283,7 +283,7 @@ def _saved_name(number: int, path: jax.tree_util.KeyPath) -> str:
     The fields and keys in its path tell one optimizer's state from another's of the same shapes.
     Positions in tuples are left out, so that a state still loads after clipping is added to its chain.
     """
-    keys = [x for x in path if not isinstance(x, jax.tree_util.SequenceKey)]
+    keys = tuple(x for x in path if not isinstance(x, jax.tree_util.SequenceKey))
     return f"{number}_{jax.tree_util.keystr(keys, simple=True, separator='_')}".replace("/", "_")
 
 

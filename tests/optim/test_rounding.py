@@ -8,6 +8,7 @@ import pytest
 
 import jaxsparse
 from jaxsparse import SparseRows
+from tests import wrappers
 from tests.helpers import assert_same_bits, normal
 
 
@@ -94,6 +95,26 @@ def test_a_key_for_update_rounds_as_a_key_for_apply_updates_does(backend, tx):
     ours, expected, nearest = steps(*half_precision_step(), jax.random.key(0))
     assert_same_bits(ours, expected)
     assert all((ours[name] != nearest[name]).any() for name in ("table", "bias"))
+
+
+@pytest.mark.parametrize("name", wrappers.WRAPPERS)
+def test_every_wrapper_passes_a_key_on_to_its_optimizer(name):
+    tx = wrappers.WRAPPERS[name].wrap(jaxsparse.sgd(1.0))
+    params = {name: jnp.ones(shape, "bfloat16") for name, shape in wrappers.SHAPES.items()}
+    grads = {
+        name: SparseRows(np.array([0, 1, 3]), np.full((3, x.shape[1]), 1e-3, "float32"), x.shape)
+        for name, x in params.items()
+        if name != "head"
+    } | {"head": jnp.zeros(3)}
+
+    def step(carry, key):
+        updates, state = tx.update(grads, carry[1], carry[0], key=key)
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    keys = jax.random.split(jax.random.key(0), 16)
+    (params, _), _ = jax.lax.scan(step, (params, tx.init(params)), keys)
+    # A step is under half the gap below 1, so rounding to nearest would move nothing.
+    assert np.flatnonzero((np.float32(params["table"]) < 1).any(1)).tolist() == [0, 1, 3]
 
 
 def test_a_lifted_optimizer_warns_that_a_key_for_update_rounds_nothing():

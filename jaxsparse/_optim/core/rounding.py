@@ -61,7 +61,9 @@ def _rounded(update: Array | SparseRows, param: Array, seed: Array) -> Array | S
         # An infinite weight, such as a masking bias, would otherwise become NaN.
         return jnp.where(jnp.isfinite(old), new - old, values)
 
-    return update.map(difference, param) if is_sparse(update) else difference(update, param)
+    if isinstance(update, SparseRows):
+        return update.map(difference, param)
+    return difference(update, param)
 
 
 def _is_half(leaf: Params) -> bool:
