@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.checkpoint import checkpoint
 
 import jaxsparse_torch as ours
@@ -178,3 +179,11 @@ def test_a_step_is_that_of_torchs_layers_or_is_refused_by_name(build, mode, fuse
     # Under autocast, the dense layer's gradient is rounded to bfloat16.
     close(weights_of(model.dense), weights_of(oracle.dense), rtol=0.01, atol=0.01)
     close(weights_of(model.layer), weights_of(oracle.layer))
+
+
+def test_fake_flat_ids_are_pooled_once_the_mode_has_a_shape_env():
+    bags = collection()
+    args = batch(bags)
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
+        fake = bags(*args)
+    assert isinstance(fake, FakeTensor) and fake.shape == bags(*args).shape
