@@ -71,7 +71,9 @@ def test_a_weight_of_a_pooled_gradient_counts(form):
     assert not step(np.float32([[1, np.nan]])).any()
 
 
-@pytest.mark.parametrize("run", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize(
+    ("backend", "run"), [("xla", jax.jit), ("native", lambda f: f)], indirect=["backend"]
+)
 def test_the_stock_wrapper_skips_bad_micro_batches(backend, run):
     steps = jaxsparse.MultiSteps(jaxsparse.sgd(1.0), 2, slots=1)
     tx = optax.apply_if_finite(optax.chain(jaxsparse.clip_by_global_norm(9.0), steps), 3)

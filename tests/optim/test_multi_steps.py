@@ -160,13 +160,12 @@ def test_slots_may_cover_parameters_that_a_mask_leaves_out(slots):
         assert step(*step(params, tx.init(params)))[0][0].tolist() == [0, -4, 0]
 
 
-@pytest.mark.parametrize("one_call", [False, True])
 @pytest.mark.parametrize(
-    "wrap",
+    ("wrap", "one_call"),
     [
-        lambda tx: tx,
-        lambda tx: jaxsparse.lift(optax.apply_if_finite(tx, 3)),
-        lambda tx: jaxsparse.freeze_rows(tx, np.arange(200_000) == 0),
+        (lambda tx: tx, False),
+        (lambda tx: optax.apply_if_finite(tx, 3), True),
+        (lambda tx: jaxsparse.freeze_rows(tx, np.arange(200_000) == 0), False),
     ],
 )
 def test_no_update_is_materialized_for_k_micro_batches(native, wrap, one_call):

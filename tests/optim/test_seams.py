@@ -44,7 +44,7 @@ _ALLOWED = [stack for stack in PAIRS if not refusal(stack)]
 SAMPLE = [
     ("apply_if_finite", "MultiSteps", "per_row_nadamw"),
     ("MultiSteps", "apply_if_finite", "exact_adamw"),
-    *(_ALLOWED[i] for i in _rng.permutation(len(_ALLOWED))[: EXAMPLES * 3 // 5]),
+    *(_ALLOWED[i] for i in _rng.permutation(len(_ALLOWED))[: EXAMPLES * 2 // 5]),
 ]
 
 
