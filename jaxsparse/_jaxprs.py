@@ -214,7 +214,7 @@ def without_dead_code(
 
 def user_line(eqn: JaxprEqn) -> str:
     """Returns the innermost line outside libraries that made `eqn`, or an empty string if none did."""
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    frames: Sequence[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
     # JAX caches inner jaxprs, so the frames outside the one that traced `eqn` may be another caller's.
     for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
         file = frame.file_name

@@ -53,7 +53,8 @@ def value_and_grad(
     * Looked up but given no gradient, as under `stop_gradient`: an empty `SparseRows`.
     * Looked up and also used whole: dense, with a warning.
     * Unused, only used whole, or read only by static slices: dense.
-    * Looked up after work along its rows, as in `(table @ w)[ids]`: dense, unless `sparse` asks.
+    * Looked up after a product, a reduction along each row or a write, as in `(table @ w)[ids]`: dense,
+      but a `SparseRows` at the cost of the batch under `sparse=True`.
     * A `BCOO` leaf: a `BCOO` with the same indices.
 
     Args:
@@ -278,7 +279,10 @@ def _rewritten(
     required = [bool(x) and not form.is_sparse for x, form in zip(requests, forms, strict=True)]
     if not may_move(program, first_grad, at_any_cost=any(required)):
         return None
-    as_written = jax.make_jaxpr(loss)(arrays)
+    try:
+        as_written = jax.make_jaxpr(loss)(arrays)
+    except Exception:  # The loss has run once, so it keeps state or needs to be differentiated.
+        return None
     forward = with_lookups_first(as_written, required)
     if forward is None:
         return None

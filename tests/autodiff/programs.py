@@ -1,7 +1,6 @@
 """Parts from which models are put together. Each maps (table, ids) to an array."""
 
 import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,7 +9,12 @@ import jaxsparse
 
 
 def _linen(dtype):
-    return lambda t, ids: nn.Embed(*t.shape, dtype=dtype).apply({"params": {"embedding": t}}, ids)
+    def lookup(t, ids):
+        import flax.linen as nn  # Only here, so that the wrappers can be used without flax.
+
+        return nn.Embed(*t.shape, dtype=dtype).apply({"params": {"embedding": t}}, ids)
+
+    return lookup
 
 
 def _nnx(dtype):

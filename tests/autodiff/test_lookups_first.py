@@ -152,6 +152,16 @@ def test_a_step_on_a_million_rows_needs_under_a_hundredth_of_the_table(name):
     assert extra_bytes(compiled) < 0.01 * LARGE_BYTES
 
 
+@pytest.mark.parametrize("f", [lambda t: 3 * t, lambda t: t[:, 4:], lambda t: t.astype("bfloat16")])
+def test_the_gradient_of_a_pooled_lookup_keeps_one_row_for_each_bag(f):
+    def step(t, ids):
+        grad = jaxsparse.grad(lambda t: jnp.sin(f(t)[ids].mean(1)).sum())(t)
+        return jaxsparse.apply_gradients(jaxsparse.sgd(0.1), grad, jaxsparse.sgd(0.1).init(t), t)[0]
+
+    program = jax.make_jaxpr(step)(LARGE["t"], MANY_IDS.reshape(8, 32))
+    assert (8, 16) in [x.aval.shape for x in program.eqns[-1].invars]
+
+
 def test_lora_costs_the_batch_whether_its_base_is_closed_over_or_an_argument():
     def loss(p, base, ids):
         return jnp.sin(jnp.take(base + p["t"] @ p["w"], ids, axis=0)).sum()
@@ -262,6 +272,13 @@ def test_a_loss_with_nothing_to_move_is_called_once():
     assert len(calls) == 1
 
 
+def test_the_rewrite_leaks_no_tracer():
+    loss = loss_of(KEEP_ROWS_APART["projected"], lookup=WRAPPERS["scan"](LOOKUPS["index"]))
+    with jax.checking_leaks():
+        grads = jax.eval_shape(jaxsparse.grad(loss, sparse=SPARSE_TABLE), small(), IDS)
+    assert is_sparse(grads["t"])
+
+
 def test_side_effects_happen_once():
     seen = []
 
@@ -283,6 +300,32 @@ def test_a_custom_gradient_may_close_over_a_value_of_the_loss():
         return jnp.sin(scaled(jnp.tanh(p["t"])[ids])).sum()
 
     assert is_sparse(checked_gradient(loss)["t"])
+
+
+def test_single_entries_are_cut_from_rows_that_were_regrouped():
+    transforms = (KEEP_ROWS_APART[name] for name in ("projected", "heads"))
+    assert is_sparse(checked_gradient(loss_of(*transforms, lookup=LOOKUPS["entries"]))["t"])
+
+
+def test_a_custom_rule_gives_the_value_too():
+    def rescaled(t, w, i):
+        f = jax.custom_vjp(lambda t: t)
+        f.defvjp(lambda t: (2 * t, None), lambda _, g: (g,))
+        return f(t) @ w
+
+    assert is_sparse(checked_gradient(loss_of(rescaled))["t"])
+
+
+def test_a_loss_that_cannot_be_called_twice_is_differentiated_as_written():
+    batches = iter([IDS])
+    grad = jax.eval_shape(jaxsparse.grad(lambda t: jnp.tanh(t)[next(batches)].sum()), small()["t"])
+    assert is_sparse(grad)
+
+
+def test_rows_read_lists_only_the_rows_that_a_moved_lookup_reads():
+    loss = loss_of(*(KEEP_ROWS_APART[name] for name in ("normalized", "permuted", "projected")))
+    rows = jax.jit(jaxsparse.rows_read(loss))(small(), IDS[:4])
+    assert (rows["t"].tolist(), rows["w"].tolist()) == ([19, 13, 19, 21], [0, 1, 2, 3])
 
 
 def test_second_derivatives_are_those_of_jax():

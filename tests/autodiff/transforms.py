@@ -75,6 +75,7 @@ KEEP_ROWS_APART = {
     "strided": lambda t, w, i: t[1::2, ::-1],
     "joined": lambda t, w, i: jnp.concatenate([w[:1], jnp.sin(t), *jnp.split(t, [3])[::-1]]),
     "interleaved": lambda t, w, i: jnp.stack([t, t @ w], axis=1).reshape(-1, t.shape[1]),
+    "tiled": lambda t, w, i: jnp.tile(t[:, :2] @ w[:2, :2], (2, 2)),
     "masked": lambda t, w, i: jnp.where(_numbers(t)[:, None] % 3 > 0, t @ w, 1),
     "row_set": lambda t, w, i: t.at[0].set(0.25),
     "rows_added": lambda t, w, i: t.at[i[:3] * 2].add(w[:3]),

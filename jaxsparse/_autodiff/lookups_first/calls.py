@@ -5,7 +5,7 @@ call is taken row by row only if both programs can be.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,17 +15,23 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from ... import _jaxprs
+from .meshes import typed_as, without_explicit_axes
 from .rowwise import Axes, Plan, Read, plan_for, rule
 
 _CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
+_CALLS = _CUSTOM | _jaxprs.PLAIN_CALLS | _jaxprs.REMAT | {"jit"}
 # A derivative often calls its own function, so following custom rules has to stop at some order.
 _ORDERS = 2
 
 _Picked = tuple[int | None, ...]
 
 
-@rule(*_CUSTOM, *_jaxprs.PLAIN_CALLS, *_jaxprs.REMAT, "jit")
-def _call(eqn: JaxprEqn, result: int, axes: Axes, orders: int = _ORDERS) -> Plan | None:
+@rule(*_CALLS)
+def _call(eqn: JaxprEqn, result: int, axes: Axes) -> Plan | None:
+    return _plan_of_call(eqn, result, axes, _ORDERS)
+
+
+def _plan_of_call(eqn: JaxprEqn, result: int, axes: Axes, orders: int) -> Plan | None:
     """Plans a row of a call's result, with custom rules kept for `orders` derivatives."""
     body = _jaxprs.body_of(eqn)
     if eqn.primitive.name not in _CUSTOM:
@@ -35,27 +41,33 @@ def _call(eqn: JaxprEqn, result: int, axes: Axes, orders: int = _ORDERS) -> Plan
         return value
     first = eqn.params["num_consts"]
     moving = [i for i, x in enumerate(eqn.invars) if i >= first and _is_inexact(x)]
-    program = _derivative(eqn, result, moving)
-    derivative = None if program is None else _plan_of_program(program, 0, axes, orders - 1)
-    if derivative is None:
+    with _jaxprs.context_of(eqn):
+        program = _derivative(eqn, result, moving)
+    if program is None:
         return None
+    # While it is differentiated, a call has the value that its rule gives.
+    plans = [_plan_of_program(program, output, axes, orders - 1) for output in range(2)]
+    if plans[0] is None or plans[1] is None:
+        return None
+    primal, tangent = plans[0], plans[1]
     # The derivative's arguments are the operands, and then the tangents of those in `moving`.
-    count, operands = len(eqn.invars), [*range(len(eqn.invars)), *moving]
-    needed = [Read(operands[read.operand], read.axes) for read in derivative.reads]
-    reads = list(dict.fromkeys([*value.reads, *needed]))
+    operands = [*range(len(eqn.invars)), *moving]
 
-    @jax.custom_jvp
-    def compute(*rows: Array) -> Array:
-        return value.compute(*(rows[reads.index(read)] for read in value.reads))
+    def source(read: Read) -> Read:
+        return Read(operands[read.operand], read.axes)
 
-    @compute.defjvp
-    def _(rows: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-        args = (
-            (rows if read.operand < count else tangents)[reads.index(source)]
-            for read, source in zip(derivative.reads, needed, strict=True)
+    reads = list(dict.fromkeys(map(source, (*value.reads, *primal.reads, *tangent.reads))))
+
+    def run(plan: Plan, rows: Sequence[Array], tangents: Sequence[Array] = ()) -> Array:
+        return plan.compute(
+            *(
+                (rows if read.operand < len(eqn.invars) else tangents)[reads.index(source(read))]
+                for read in plan.reads
+            )
         )
-        return compute(*rows), derivative.compute(*args)
 
+    compute = jax.custom_jvp(lambda *rows: run(value, rows))
+    compute.defjvp(lambda *args: (run(primal, *args), run(tangent, *args)))
     return Plan(reads, compute)
 
 
@@ -101,9 +113,9 @@ def _plan_of_part(eqn: JaxprEqn, result: int, picked: _Picked, orders: int) -> P
     axes = tuple(axis for axis in picked if axis is not None)
     if not axes:
         reads = [Read(i, picked) for i in range(len(eqn.invars))]
-        return Plan(reads, lambda *operands: _jaxprs.bind(eqn, operands)[result])
-    is_call = eqn.primitive.name in _CUSTOM | _jaxprs.PLAIN_CALLS | _jaxprs.REMAT | {"jit"}
-    plan = (functools.partial(_call, orders=orders) if is_call else plan_for)(eqn, result, axes)
+        return Plan(reads, functools.partial(_whole, eqn, result))
+    is_call = eqn.primitive.name in _CALLS
+    plan = _plan_of_call(eqn, result, axes, orders) if is_call else plan_for(eqn, result, axes)
     if plan is None:
         return None
 
@@ -114,8 +126,14 @@ def _plan_of_part(eqn: JaxprEqn, result: int, picked: _Picked, orders: int) -> P
     return Plan(list(map(spread, plan.reads)), plan.compute)
 
 
+def _whole(eqn: JaxprEqn, result: int, *operands: Array) -> Array:
+    """Runs an equation unchanged, in the midst of computing rows."""
+    typed = [typed_as(x, atom.aval) for x, atom in zip(operands, eqn.invars, strict=True)]
+    return without_explicit_axes(_jaxprs.bind(eqn, typed)[result])
+
+
 def _derivative(eqn: JaxprEqn, result: int, moving: Sequence[int]) -> _jaxprs.Program | None:
-    """Traces the tangent of a custom call's result, from its operands and the tangents of `moving`.
+    """Traces a custom call's result and its tangent, from the operands and the tangents of `moving`.
 
     Returns `None` if there is no such function, as for a `custom_vjp` that clips its gradient.
     """
@@ -124,26 +142,24 @@ def _derivative(eqn: JaxprEqn, result: int, moving: Sequence[int]) -> _jaxprs.Pr
         changed = dict(zip(moving, moved, strict=True))
         return _jaxprs.bind(eqn, [changed.get(i, x) for i, x in enumerate(operands)])[result]
 
-    def pull_back(operands: Sequence[Array], cotangent: Array) -> tuple[Array, ...]:
-        return jax.vjp(functools.partial(call, operands), *(operands[i] for i in moving))[1](
-            cotangent
-        )
+    def vjp(operands: Sequence[Array]) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
+        return jax.vjp(functools.partial(call, operands), *(operands[i] for i in moving))
 
-    def push_forward(operands: Sequence[Array], tangents: Sequence[Array]) -> Array:
-        primals = [operands[i] for i in moving]
+    def jvp(operands: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         if eqn.primitive.name == "custom_jvp_call":
-            return jax.jvp(functools.partial(call, operands), primals, list(tangents))[1]
-        zeros = jnp.zeros_like(call(operands, *primals))
-        return jax.vjp(functools.partial(pull_back, operands), zeros)[1](tuple(tangents))[0]
+            primals = [operands[i] for i in moving]
+            return jax.jvp(functools.partial(call, operands), primals, list(tangents))
+        value, pull_back = vjp(operands)
+        return value, jax.vjp(pull_back, jnp.zeros_like(value))[1](tuple(tangents))[0]
 
     operands = [x.aval for x in eqn.invars]
     try:
         if eqn.primitive.name == "custom_vjp_call":
-            backward = jax.make_jaxpr(pull_back)(operands, eqn.outvars[result].aval)
+            backward = jax.make_jaxpr(lambda x, g: vjp(x)[1](g))(operands, eqn.outvars[result].aval)
             kinds = _linearity(backward, [*["other"] * len(operands), "linear"])
             if len(eqn.outvars) > 1 or backward.effects or not {*kinds} <= {"linear", "zero"}:
                 return None
-        return jax.make_jaxpr(push_forward)(operands, [operands[i] for i in moving])
+        return jax.make_jaxpr(jvp)(operands, [operands[i] for i in moving])
     except (
         Exception
     ):  # A rule is the user's code, and may refuse operands that the loss holds fixed.

@@ -9,7 +9,6 @@ if lookups read more rows than the array has. A first replay finds such arrays, 
 from them as the program did.
 """
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -22,16 +21,21 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ... import _jaxprs
 from ..._compat import BACKEND_CALL, scan_layout, varying_axes
+from .ledger import Ledger, Share
+from .meshes import automatic, typed_as
 from .moves import look_up, lookup_of
 from .reader import MOVES, Node, Reader, is_plain
 from .rowwise import RULES
+
+# Some nodes without their tracers: the key of each, and whether it is required.
+_Summary = set[tuple[Hashable, bool]]
 
 
 def may_move(program: _jaxprs.Program, outputs: int, *, at_any_cost: bool) -> bool:
     """Says, without tracing, whether a program looks rows up in an array that it has computed.
 
     Args:
-        program: The jaxpr of `jax.value_and_grad`.
+        program: A forward pass, or the jaxpr of `jax.value_and_grad`.
         outputs: How many leading outputs belong to the forward pass.
         at_any_cost: Whether to count static slices, and lookups of more rows than there are.
     """
@@ -80,50 +84,17 @@ def with_lookups_first(
         A function from the program's arguments to its outputs, or `None` if no lookup was moved.
     """
 
-    def replay(kept: Collection[Hashable], arrays: Sequence[Array]) -> list[Node]:
-        """Returns the outputs, and then everything else that has to be computed."""
-        scope = _Scope(kept)
+    def replay(scope: _Scope, arrays: Sequence[Array]) -> list[Array]:
         args = [Node(x, required=flag) for x, flag in zip(arrays, required, strict=True)]
-        return [*scope.run(program, args), *scope.effects]
+        outputs = scope.run(program, args)
+        scope.ledger.roots.extend(x.key for x in outputs)
+        return [x.array for x in outputs]
 
-    jaxpr, roots = _jaxprs.opened(program), list[Node]()
-    jax.eval_shape(lambda arrays: roots.extend(replay((), arrays)), [x.aval for x in jaxpr.invars])
-    shares: dict[Node, float] = collections.defaultdict(float)
-    for lookup in _needed(roots):
-        for node, share in lookup.shares:
-            shares[node] += share
-    overread = [
-        node
-        for node, share in shares.items()
-        if share >= 1 and not node.required and _name_of(node) not in _jaxprs.SPLITS | {"slice"}
-    ]
-    kept = {node.key for node in _needed([*roots, *overread])}
-    if not _any_work(node for node in shares if node.required or node.key not in kept):
+    trial, avals = _Scope(kept=()), [x.aval for x in _jaxprs.opened(program).invars]
+    jax.eval_shape(functools.partial(replay, trial), avals)
+    if (kept := trial.ledger.arrays_to_keep()) is None:
         return None
-
-    def outputs(arrays: Sequence[Array]) -> list[Array]:
-        return [node.array for node in replay(kept, arrays)[: len(jaxpr.outvars)]]
-
-    return lambda arrays: _jaxprs.without_dead_code(functools.partial(outputs, arrays))
-
-
-def _needed(roots: Iterable[Node]) -> set[Node]:
-    """Returns the nodes whose whole arrays have to be computed for `roots`."""
-    found, pending = set(), list(roots)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending.extend(node.needs)
-    return found
-
-
-def _any_work(nodes: Iterable[Node]) -> bool:
-    """Returns whether computing any of the nodes whole would take a pass over it."""
-    return any(_name_of(node) not in _jaxprs.ALIASES for node in nodes)
-
-
-def _name_of(node: Node) -> str | None:
-    return node.eqn.primitive.name if node.eqn else None
+    return lambda arrays: _jaxprs.without_dead_code(lambda: replay(_Scope(kept), arrays))
 
 
 def _float_lookup(eqn: JaxprEqn) -> tuple[tuple[int, ...], float] | None:
@@ -145,8 +116,7 @@ class _Scope:
 
     Attributes:
         kept: The keys of the arrays that are computed whole anyway.
-        effects: Nodes for the operands of side effects, shared by all scopes of a replay.
-        moved: The lookups that were moved, shared likewise.
+        ledger: The record, which all scopes of a replay share.
         path: Identifies the equations that enclose the jaxpr.
         trips: How often the jaxpr runs.
         call: The enclosing equation whose source line stands in for equations that have none.
@@ -154,8 +124,7 @@ class _Scope:
     """
 
     kept: Collection[Hashable]
-    effects: list[Node] = dataclasses.field(default_factory=list)
-    moved: list[Node] = dataclasses.field(default_factory=list)
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)
     path: tuple[int, ...] = ()
     trips: int = 1
     call: JaxprEqn | None = None
@@ -166,36 +135,31 @@ class _Scope:
         return list(map(_as_node, _jaxprs.interpret(program, args, self._step)))
 
     def _step(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Node]:
-        operands, name, path = (
-            list(map(_as_node, inputs)),
-            eqn.primitive.name,
-            (*self.path, id(eqn)),
-        )
+        operands, name = list(map(_as_node, inputs)), eqn.primitive.name
+        path = *self.path, id(eqn)
         if self.call is not None and not _jaxprs.user_line(eqn):
             eqn = eqn.replace(source_info=self.call.source_info)
         inner = dataclasses.replace(self, path=path, call=eqn)
         if (results := inner._opened(eqn, operands)) is not None:
             return results
-        arrays = _jaxprs.bind(eqn, [x.array for x in operands])
-        required = any(x.required for x in operands)
+        nodes = inner._results(_jaxprs.bind(eqn, [x.array for x in operands]), _summary(operands))
         if eqn.effects:
-            self.effects.extend(operands)
+            self.ledger.roots.extend(x.key for x in operands)
         # `grad` marks an argument that is not materialized with a copy, which has to stay.
-        is_opaque = eqn.effects or (name == "copy" and operands[0].eqn is None)
+        if eqn.effects or (name == "copy" and operands[0].eqn is None):
+            return nodes
+        nodes = [dataclasses.replace(x, eqn=eqn, operands=operands) for x in nodes]
+        return [self._lookup(eqn, nodes[0])] if _float_lookup(eqn) else nodes
+
+    def _results(self, arrays: Sequence[Array], sources: _Summary) -> list[Node]:
+        """Returns nodes for the results of the enclosing equation, made from the whole `sources`."""
+        keys, required = [key for key, _ in sources], any(flag for _, flag in sources)
         nodes = [
-            Node(
-                x,
-                None if is_opaque else eqn,
-                operands,
-                i,
-                (path, i),
-                self.trips,
-                required,
-                operands,
-            )
+            Node(x, result=i, key=(self.path, i), trips=self.trips, required=required)
             for i, x in enumerate(arrays)
         ]
-        return [self._lookup(eqn, nodes[0])] if _float_lookup(eqn) else nodes
+        self.ledger.needs |= {node.key: keys for node in nodes}
+        return nodes
 
     def _lookup(self, eqn: JaxprEqn, node: Node) -> Node:
         """Returns a lookup's result, computed from rows of its table's operands if that saves work."""
@@ -203,20 +167,27 @@ class _Scope:
         assert lookup is not None
         axes, share = lookup
         # Rows that were looked up are a batch. Chosen columns are still a table.
-        node = dataclasses.replace(node, required=table.required and 0 not in axes)
+        is_table = axes[0] > 0 and axes[0] == len(table.shape) - 1
+        node = dataclasses.replace(node, required=table.required and is_table)
         if table.eqn is None or not (table.required or share * self.trips < table.trips):
             return node
         reader = Reader(self.kept)
         with _jaxprs.context_of(eqn):
-            array = look_up(reader, eqn, node.operands)
+            with automatic(eqn.outvars[0].aval):
+                array = look_up(reader, eqn, node.operands)
+            array = typed_as(array, eqn.outvars[0].aval)
             if missing := varying_axes(node.array) - varying_axes(array):
                 array = lax.pcast(array, tuple(sorted(missing)), to="varying")
-        tables = [x for x, _ in reader.shares if jnp.issubdtype(x.array.dtype, jnp.inexact)]
-        if not _any_work(tables):
+        shares = [
+            Share(x.key, x.eqn.primitive.name, x.required, size * self.trips / x.trips)
+            for x, size in reader.shares
+            if x.eqn and jnp.issubdtype(x.array.dtype, jnp.inexact)
+        ]
+        if not any(share.saves_a_pass for share in shares):
             return node
-        shares = [(x, share * self.trips / x.trips) for x, share in reader.shares]
-        self.moved.append(dataclasses.replace(node, array=array, needs=reader.needs, shares=shares))
-        return self.moved[-1]
+        self.ledger.needs[node.key] = [x.key for x in reader.needs]
+        self.ledger.shares[node.key] = shares
+        return dataclasses.replace(node, array=array)
 
     def _opened(self, eqn: JaxprEqn, operands: list[Node]) -> Sequence[Node] | None:
         """Replays the jaxprs inside an equation, or returns `None` to have it run as it is."""
@@ -231,9 +202,9 @@ class _Scope:
             return None
         if name == "jit":
             # A kernel needs its table in memory, so it gives way if the lookup can be moved.
-            before = len(self.moved)
+            before = len(self.ledger.shares)
             results = dataclasses.replace(self, portable=True).run(eqn.params["jaxpr"], operands)
-            return results if len(self.moved) > before else None
+            return results if len(self.ledger.shares) > before else None
         if name == "scan":
             return self._scan(eqn, operands)
         if name == "cond" and eqn.params.get("branches_platforms") is None:
@@ -251,57 +222,56 @@ class _Scope:
             )
 
         args = list(map(constrained, operands, eqn.params["in_shardings"]))
-        return list(
-            map(constrained, self.run(eqn.params["jaxpr"], args), eqn.params["out_shardings"])
-        )
+        results = self.run(eqn.params["jaxpr"], args)
+        return list(map(constrained, results, eqn.params["out_shardings"]))
 
     def _scan(self, eqn: JaxprEqn, operands: list[Node]) -> Sequence[Node]:
         """Runs a scan whose body closes over its constants, so that lookups reach back beyond them."""
         consts, carried = scan_layout(eqn)
-        changing, inside = operands[consts:], list[Node]()
+        changing, sources = operands[consts:], _summary(operands[consts:])
         scope = dataclasses.replace(self, trips=self.trips * max(eqn.params["length"], 1))
 
         def body(carry: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
             pairs = zip([*carry, *row], changing, strict=True)
             args = [Node(x, required=outer.required) for x, outer in pairs]
-            inside[:] = scope.run(eqn.params["jaxpr"], [*operands[:consts], *args])
-            return [x.array for x in inside[:carried]], [x.array for x in inside[carried:]]
+            results = scope._closure(eqn.params["jaxpr"], [*operands[:consts], *args], sources)()
+            return results[:carried], results[carried:]
 
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         arrays = [x.array for x in changing]
         with _jaxprs.context_of(eqn):
             carry, stacked = lax.scan(body, arrays[:carried], arrays[carried:], **options)
-        return _results([*carry, *stacked], [*changing, *inside])
+        return self._results([*carry, *stacked], sources)
 
     def _cond(self, eqn: JaxprEqn, operands: list[Node]) -> Sequence[Node]:
-        inside = operands[:1]
-        branches = [self._closure(x, operands[1:], inside) for x in eqn.params["branches"]]
+        sources = _summary(operands[:1])
+        branches = [self._closure(x, operands[1:], sources) for x in eqn.params["branches"]]
         with _jaxprs.context_of(eqn):
-            return _results(lax.switch(operands[0].array, branches), inside)
+            return self._results(lax.switch(operands[0].array, branches), sources)
 
     def _remat(self, eqn: JaxprEqn, operands: list[Node]) -> Sequence[Node] | None:
-        options, inside = {x: eqn.params[x] for x in ("prevent_cse", "policy")}, list[Node]()
+        options, sources = {x: eqn.params[x] for x in ("prevent_cse", "policy")}, _summary([])
         if eqn.params["differentiated"] or not isinstance(options["prevent_cse"], bool):
             return None  # `jax.checkpoint` cannot make such an equation again.
-        body = self._closure(eqn.params["jaxpr"], operands, inside)
+        body = self._closure(eqn.params["jaxpr"], operands, sources)
         with _jaxprs.context_of(eqn):
-            return _results(jax.checkpoint(body, **options)(), inside)
+            return self._results(jax.checkpoint(body, **options)(), sources)
 
     def _closure(
-        self, program: _jaxprs.Program, args: Sequence[Node], outputs: list[Node]
+        self, program: _jaxprs.Program, args: Sequence[Node], sources: _Summary
     ) -> Callable[[], list[Array]]:
-        """Returns a function that replays a jaxpr, and adds the nodes of its outputs to `outputs`."""
+        """Returns a function that replays a jaxpr, and adds its outputs to `sources`."""
 
         def run() -> list[Array]:
             results = self.run(program, args)
-            outputs.extend(results)
+            sources.update(_summary(results))
             return [x.array for x in results]
 
         return run
 
 
-def _results(arrays: Sequence[Array], needs: Sequence[Node]) -> list[Node]:
-    return [Node(x, required=any(node.required for node in needs), needs=needs) for x in arrays]
+def _summary(nodes: Sequence[Node]) -> _Summary:
+    return {(x.key, x.required) for x in nodes}
 
 
 def _as_node(x: Any) -> Node:

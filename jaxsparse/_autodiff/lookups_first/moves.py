@@ -108,7 +108,7 @@ def _gather_rows(reader: Reader, eqn: JaxprEqn, operands: Sequence[Node], pick: 
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     window_axes = [axis for axis in range(len(sizes)) if axis not in dropped]
     in_batch = {i: pick.ids[axis] for i, axis in enumerate(batch_axes) if axis in pick.ids}
-    columns = reader.rows(indices, pick._replace(ids=in_batch))
+    columns = reader.rows(indices, pick.at(in_batch))
     batch, count = columns.shape[:-1], math.prod(columns.shape[:-1])
 
     def for_each_block(x: Array) -> Array:
@@ -189,7 +189,7 @@ def _slice(reader: Reader, node: Node, eqn: JaxprEqn, pick: Pick) -> Array | Non
         return None  # The rows in the gaps would count as touched.
     spans = [(size - 1) * stride + 1 for size, stride in zip(node.shape, strides, strict=True)]
     ids = {axis: x * strides[axis] if strides[axis] > 1 else x for axis, x in pick.ids.items()}
-    rows = _sliced(reader, node.operands[0], starts, spans, pick._replace(ids=ids))
+    rows = _sliced(reader, node.operands[0], starts, spans, pick.at(ids))
     return lax.slice(rows, [0] * rows.ndim, rows.shape, [1, *strides]) if max(strides) > 1 else rows
 
 
@@ -201,7 +201,7 @@ def _split(reader: Reader, node: Node, eqn: JaxprEqn, pick: Pick) -> Array:
     starts[axis], sizes[axis] = sum(lengths[: node.result]), lengths[node.result]
     lost = len(table.shape) - len(node.shape)  # `unstack` drops the axis.
     ids = {a + lost * (a >= axis): x for a, x in pick.ids.items()}
-    rows = _sliced(reader, table, starts, sizes, pick._replace(ids=ids))
+    rows = _sliced(reader, table, starts, sizes, pick.at(ids))
     return rows.reshape(pick.count, *row_shape(node.shape, list(pick.ids)))
 
 
@@ -217,7 +217,7 @@ def _join(reader: Reader, node: Node, eqn: JaxprEqn, pick: Pick) -> Array:
         ids = {**pick.ids, axis: positions}
         if stacks:
             ids = {a - (a > axis): x for a, x in ids.items() if a != axis}
-        rows = reader.rows(part, pick.only(inside)._replace(ids=ids)).reshape(shape)
+        rows = reader.rows(part, pick.only(inside).at(ids)).reshape(shape)
         found, start = rows if found is None else _where(inside, rows, found), start + size
     assert found is not None
     return found
@@ -233,7 +233,7 @@ def _pad(reader: Reader, node: Node, eqn: JaxprEqn, pick: Pick) -> Array | None:
     for axis in padded:
         ids[axis], fits = _clipped(ids[axis] - int(config[axis][0]), table.shape[axis] - 1)
         inside &= fits
-    rows = reader.rows(table, (pick.only(inside) if padded else pick)._replace(ids=ids))
+    rows = reader.rows(table, (pick.only(inside) if padded else pick).at(ids))
     rest = [(0, 0, 0), *((0, 0, 0) if a in ids else x for a, x in enumerate(config))]
     return _where(inside, lax.pad(rows, reader.whole(filler), rest), reader.whole(filler))
 
@@ -242,7 +242,14 @@ def _pad(reader: Reader, node: Node, eqn: JaxprEqn, pick: Pick) -> Array | None:
 def _reverse(reader: Reader, node: Node, eqn: JaxprEqn, pick: Pick) -> Array:
     axes = eqn.params["dimensions"]
     ids = {a: node.shape[a] - 1 - x if a in axes else x for a, x in pick.ids.items()}
-    return lax.rev(reader.rows(node.operands[0], pick._replace(ids=ids)), [a + 1 for a in axes])
+    return lax.rev(reader.rows(node.operands[0], pick.at(ids)), [a + 1 for a in axes])
+
+
+@_move("tile")
+def _tile(reader: Reader, node: Node, eqn: JaxprEqn, pick: Pick) -> Array:
+    table, repeats = node.operands[0], eqn.params["reps"]
+    ids = {a: x % table.shape[a] if repeats[a] > 1 else x for a, x in pick.ids.items()}
+    return jnp.tile(reader.rows(table, pick.at(ids)), (1, *row_shape(repeats, list(ids))))
 
 
 @_move("iota")
@@ -347,7 +354,7 @@ def _written(
             ids, hit = ids | ({axes[axis]: within} if axis in axes else {}), hit & inside
         # A block of one row is used whole, as a bias is.
         ids = {axis: x for axis, x in ids.items() if values.shape[axis] > 1}
-        new = reader.rows(values, pick.only(hit)._replace(ids=ids))
+        new = reader.rows(values, pick.only(hit).at(ids))
         new = new.reshape(pick.count, *row_shape(window, list(pick.ids)))
         corner = [jnp.int32(0) if a in pick.ids else x for a, x in enumerate(starts)]
         changes.append((hit, new, [jnp.int32(0), *corner]))

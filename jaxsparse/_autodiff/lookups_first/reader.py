@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,14 @@ from jax.extend.core import JaxprEqn
 
 from ... import _jaxprs
 from ..._backend import MAX_ROWS
+from .meshes import without_explicit_axes
 from .rowwise import Axes, Plan, plan_for, row_shape
 
 # These bound Python's recursion and the work of tracing. Beyond them, arrays are computed whole.
 _MAX_DEPTH, _MAX_STEPS = 120, 2000
+_MAX_ROW_SIZE = 2**14  # Anything larger is taken for one table of a stack, and not for a row.
+
+_Part = tuple[tuple[int, int, int], ...]  # For each axis of a row: the axis, a start and a size.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,12 +33,10 @@ class Node:
         eqn: The equation, or `None` if rows can be had only from the array itself.
         operands: The equation's operands.
         result: The array's position among the equation's results.
-        key: Identifies the array in every replay of the program.
+        key: Identifies the array in every replay of the program. Arguments and constants have none.
         trips: How often the array is computed, which is the product of the enclosing scans' lengths.
         required: Whether the array is a table made from a leaf whose gradient has to become sparse.
             Its lookups are moved whatever that costs.
-        needs: The nodes from whose whole arrays `array` was computed.
-        shares: For a moved lookup, the nodes that it computed rows of, with the share of their rows.
     """
 
     array: Any
@@ -44,15 +46,14 @@ class Node:
     key: Hashable = None
     trips: int = 1
     required: bool = False
-    needs: Sequence["Node"] = ()
-    shares: Sequence[tuple["Node", float]] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
         return jnp.shape(self.array)
 
 
-class Pick(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Pick:
     """Lists rows of an array.
 
     Attributes:
@@ -68,7 +69,11 @@ class Pick(NamedTuple):
 
     def only(self, live: Array) -> "Pick":
         """Returns the same rows, of which those outside `live` take no gradient."""
-        return self._replace(live=live if self.live is None else self.live & live)
+        return Pick(self.ids, self.count, live if self.live is None else self.live & live)
+
+    def at(self, ids: Mapping[int, Array]) -> "Pick":
+        """Returns the matching rows of another array, in which they have these positions."""
+        return Pick(ids, self.count, self.live)
 
 
 # Computes the picked rows of a node whose equation moves rows, or returns `None` if it cannot.
@@ -101,7 +106,7 @@ class Reader:
     def whole(self, node: Node) -> Any:
         """Returns a node's whole array."""
         self.needs.append(node)
-        return node.array
+        return without_explicit_axes(node.array)
 
     def rows(self, node: Node, pick: Pick) -> Array:
         """Returns rows of a node, stacked on a new first axis, with length 1 on the picked axes."""
@@ -113,7 +118,8 @@ class Reader:
             rows = self._computed(node, pick) if self._can_open(node) else None
             self._depth -= 1
             if rows is None:
-                rows = _gathered(jnp.asarray(self.whole(node)), pick)
+                corner, sizes = (0,) * len(node.shape), row_shape(node.shape, list(pick.ids))
+                rows = _gathered(jnp.asarray(self.whole(node)), pick, corner, sizes)
             else:
                 self.shares.append((node, share_of(node.shape, pick.ids, pick.count)))
             self._known[key] = rows, pick  # Holding the pick keeps the ids in the key unique.
@@ -135,8 +141,12 @@ class Reader:
         count, window = like.count, [sizes[axis] for axis in axes]
         volume, others = math.prod(window), [a for a in range(len(sizes)) if a not in axes]
         ids = {axis: _for_each(starts.get(axis, 0), count) for axis in axes}
+        corner = tuple(0 if a in axes else starts.get(a, 0) for a in range(len(sizes)))
+        is_fixed = all(isinstance(start, int) for start in corner)
+        if axes and volume == 1 < count and is_fixed and not self._can_open(node):
+            return _gathered(jnp.asarray(self.whole(node)), like.at(ids), corner, sizes)
         if volume == 1:
-            rows = self.rows(node, like._replace(ids=ids))
+            rows = self.rows(node, like.at(ids))
         else:
             offsets = jnp.indices(window, jnp.int32).reshape(len(axes), 1, volume)
             ids = {a: (ids[a][:, None] + offsets[i]).reshape(-1) for i, a in enumerate(axes)}
@@ -165,11 +175,16 @@ class Reader:
         move = MOVES.get(eqn.primitive.name)
         if move and (rows := move(self, node, eqn, pick)) is not None:
             return rows
-        # Single entries of a function that mixes columns are cut from its whole rows.
-        *outer, last = axes
-        by_entry = outer and last == len(node.shape) - 1
-        if by_entry and (plan := plan_for(eqn, node.result, tuple(outer))):
-            return _cut(self._planned(node, plan, tuple(outer), pick), pick.ids[last], 1, last)
+        # Parts of a row are cut from the whole row, if the function mixes or regroups its columns.
+        for depth in reversed(range(1, len(axes))):
+            outer, inner = axes[:depth], axes[depth:]
+            is_short = node.required and math.prod(row_shape(node.shape, outer)) <= _MAX_ROW_SIZE
+            by_entry = inner == (len(node.shape) - 1,)
+            if (by_entry or is_short) and (plan := plan_for(eqn, node.result, outer)):
+                rows = self._planned(node, plan, outer, pick)
+                return functools.reduce(
+                    lambda x, axis: _cut(x, pick.ids[axis], 1, axis), inner, rows
+                )
         return None
 
     def _planned(self, node: Node, plan: Plan, axes: Axes, pick: Pick) -> Array:
@@ -178,7 +193,7 @@ class Reader:
         for position, sources in plan.reads:
             ids = {s: pick.ids[a] for a, s in zip(axes, sources, strict=True) if s is not None}
             operand = node.operands[position]
-            args.append(self.rows(operand, pick._replace(ids=ids)) if ids else self.whole(operand))
+            args.append(self.rows(operand, pick.at(ids)) if ids else self.whole(operand))
             mapped.append(0 if ids else None)
         if 0 not in mapped:
             return lax.broadcast(plan.compute(*args), [pick.count])
@@ -196,7 +211,7 @@ def is_plain(atom: _jaxprs.Atom) -> bool:
         aval.dtype, jax.dtypes.extended
     ):
         return False
-    return all(0 < size <= MAX_ROWS for size in aval.shape) and not aval.sharding.mesh.explicit_axes
+    return all(0 < size <= MAX_ROWS for size in aval.shape) and not aval.sharding.spec.unreduced
 
 
 def _for_each(start: Any, count: int) -> Array:
@@ -212,18 +227,16 @@ def _cut(rows: Array, start: Any, size: int, axis: int) -> Array:
     return jax.vmap(cut, (0, 0 if jnp.ndim(start) else None))(rows, start)
 
 
-def _gathered(table: Array, pick: Pick) -> Array:
-    """Reads the picked rows from a whole array."""
+def _gathered(table: Array, pick: Pick, corner: Sequence[int], sizes: Sequence[int]) -> Array:
+    """Reads the picked rows from a whole array, and of each row the part at `corner` of `sizes`."""
     axes = tuple(sorted(pick.ids))
-    shape = row_shape(table.shape, axes)
     if pick.count == 1 and pick.live is None:
         # The gradient of a slice, unlike that of a gather, stays sparse if the slice is looked up in.
-        starts = [pick.ids[a].reshape(()) if a in axes else jnp.int32(0) for a in range(table.ndim)]
-        return lax.dynamic_slice(table, starts, shape).reshape(1, *shape)
+        starts = [pick.ids[a][0] if a in axes else jnp.int32(x) for a, x in enumerate(corner)]
+        return lax.dynamic_slice(table, starts, sizes).reshape(1, *sizes)
+    part = tuple((a, corner[a], size) for a, size in enumerate(sizes) if a not in axes)
     index = jnp.stack([pick.ids[axis] for axis in axes], axis=1)
-    if pick.live is None or not jnp.issubdtype(table.dtype, jnp.inexact):
-        return _take(axes, table, index, "clip").reshape(pick.count, *shape)
-    return _take_live(axes, table, index, pick.live).reshape(pick.count, *shape)
+    return _read(axes, part, table, index, pick.live).reshape(pick.count, *sizes)
 
 
 def _take(axes: Axes, table: Array, index: Array, mode: str) -> Array:
@@ -231,14 +244,28 @@ def _take(axes: Axes, table: Array, index: Array, mode: str) -> Array:
     return lax.gather(table, index, numbers, row_shape(table.shape, axes), mode=mode, fill_value=0)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _take_live(axes: Axes, table: Array, index: Array, live: Array) -> Array:
-    """Reads all the rows, but gives the gradient padding in place of those that are not live."""
-    return _take(axes, table, index, "clip")
+def _read_rows(axes: Axes, part: _Part, table: Array, index: Array, _: Array | None) -> Array:
+    rows = _take(axes, table, index, "clip")
+    for position, (axis, start, size) in enumerate(part):
+        if size < table.shape[axis]:
+            rows = _cut(rows, start, size, position)
+    return rows
 
 
-@_take_live.defjvp
-def _(axes: Axes, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    table, index, live = primals
-    padded = jnp.where(live[:, None], index, -1)
-    return _take(axes, table, index, "clip"), _take(axes, tangents[0], padded, "fill")
+def _read_derivative(
+    axes: Axes, part: _Part, primals: tuple, tangents: tuple
+) -> tuple[Array, Array]:
+    """Gives the gradient padding in place of the rows that are not live.
+
+    The table's tangent is cut before it is looked up, which keeps a pooled gradient factored.
+    """
+    (_, index, live), tangent = primals, tangents[0]
+    for axis, start, size in part:
+        if size < tangent.shape[axis]:
+            tangent = lax.slice_in_dim(tangent, start, start + size, axis=axis)
+    padded = index if live is None else jnp.where(live[:, None], index, -1)
+    return _read_rows(axes, part, *primals), _take(axes, tangent, padded, "fill")
+
+
+_read = jax.custom_jvp(_read_rows, nondiff_argnums=(0, 1))
+_read.defjvp(_read_derivative)

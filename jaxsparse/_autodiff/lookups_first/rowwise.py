@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 from ... import _jaxprs
 from ..._backend.mesh import varying_alike
 from ..._jaxprs import shape_of
+from .meshes import automatic
 
 Axes = tuple[int, ...]
 
@@ -75,9 +76,15 @@ def _same_primitive(
     eqn: JaxprEqn, result: int, axes: Sequence[Sequence[int | None]], **params: object
 ) -> Plan:
     """Plans to run the equation itself on rows, given each operand's axes and any new parameters."""
-    changed = eqn.replace(params={**eqn.params, **params})
-    reads = [Read(i, tuple(picked)) for i, picked in enumerate(axes)]
-    return Plan(reads, lambda *rows: _jaxprs.bind(changed, varying_alike(rows))[result])
+    unplaced = {name: None for name in ("sharding", "out_sharding") if name in eqn.params}
+    params = eqn.primitive.get_bind_params({**eqn.params, **unplaced, **params})
+
+    def compute(*rows: Array) -> Array:
+        with _jaxprs.context_of(eqn), automatic(eqn.outvars[result].aval):
+            results = eqn.primitive.bind(*varying_alike(rows), **params)
+        return results[result] if eqn.primitive.multiple_results else results
+
+    return Plan([Read(i, tuple(picked)) for i, picked in enumerate(axes)], compute)
 
 
 @rule(*_jaxprs.ENTRYWISE)
@@ -166,7 +173,7 @@ def _dot(eqn: JaxprEqn, result: int, axes: Axes) -> Plan:
         [*map(int, batch[1]), *[None] * len(left), *right],
     )
     picked = [[source[a] for a in axes] for source in sources]
-    return _same_primitive(eqn, result, picked, out_sharding=None)
+    return _same_primitive(eqn, result, picked)
 
 
 @rule("gather")

@@ -101,26 +101,22 @@ def rows_read(fun: Callable[..., Any]) -> Callable[..., Any]:
             results = jax.tree.leaves(fun(structure.unflatten(rebuilt), *args, **kwargs))
             return [x for x in results if isinstance(x, jax.core.Tracer)]
 
-        def read(program: _jaxprs.Program) -> _Reader:
+        def listed(program: _jaxprs.Program) -> list[Any]:
             reader = _Reader(writes_refs=_writes_refs(program))
             inputs = [Unknown((View(i, jnp.shape(x)),)) for i, x in enumerate(arrays)]
             reader.read_whole(reader.run(program, inputs), _jaxprs.opened(program).outvars)
-            return reader
+            return [reader.ids(i, jnp.shape(x)) for i, x in enumerate(arrays)]
 
         def compute() -> list[Any]:
             program = jax.make_jaxpr(traced_results)(arrays)
-            reader = moved = read(program)
+            movable = may_move(program, len(program.out_avals), at_any_cost=False)
+            moved = with_lookups_first(program, [False] * len(arrays)) if movable else None
+            if moved is None:
+                return listed(program)
             # As written, `(table @ w)[ids]` reads the whole table, but only some rows reach the result.
-            if (
-                reader.whole
-                and may_move(program, len(program.out_avals), at_any_cost=False)
-                and (forward := with_lookups_first(program, [False] * len(arrays)))
-            ):
-                moved = read(jax.make_jaxpr(forward)(arrays))
-            return [
-                (moved if i in reader.whole else reader).ids(i, jnp.shape(x))
-                for i, x in enumerate(arrays)
-            ]
+            # Either list holds all of those, so each leaf gets the shorter one.
+            pairs = zip(listed(program), listed(jax.make_jaxpr(moved)(arrays)), strict=True)
+            return [min(pair, key=_length) for pair in pairs]
 
         with use_mesh_of(arrays):
             return structure.unflatten(_jaxprs.without_dead_code(compute))
@@ -283,6 +279,11 @@ class _Reader:
 
 # These leave every entry at its position, so a result keeps the views of an operand of its shape.
 _SAME_POSITIONS = _jaxprs.ENTRYWISE | _jaxprs.PLACEMENTS
+
+
+def _length(ids: Array | tuple[Array, ...] | None) -> int:
+    """Returns the number of ids in one leaf's entry of the result of `rows_read`."""
+    return max(map(len, jax.tree.leaves(ids)), default=0)
 
 
 def _known(values: Iterable[Any]) -> bool:

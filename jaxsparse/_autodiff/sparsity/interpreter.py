@@ -96,7 +96,7 @@ def _forward_step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
         results = _jaxprs.interpret(eqn.params["jaxpr"], inputs, _forward_step)
         return [_as_value(x)._replace(sparsity=Dense(eqn)) for x in results]
     arrays = _jaxprs.bind(eqn, [x.array for x in inputs])
-    return [with_product(eqn, inputs, Value(x, Dense(eqn))) for x in arrays]
+    return [_factored(eqn, inputs, Value(x, Dense(eqn))) for x in arrays]
 
 
 def _is_placed(jit: JaxprEqn, inputs: list[Value]) -> bool:
@@ -114,7 +114,21 @@ def _step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
     if results is None:
         arrays = _jaxprs.bind(eqn, [x.array for x in inputs])
         results = [Value(x, Dense(eqn, _hides_lookup(eqn, inputs, x))) for x in arrays]
-    return [with_product(eqn, inputs, x) for x in results]
+    return [_factored(eqn, inputs, x) for x in results]
+
+
+def _factored(eqn: JaxprEqn, inputs: list[Value], result: Value) -> Value:
+    """Applies the equation's product rule, unless the factors' types would not fit the current mesh.
+
+    On explicit axes a lookup is traced with automatic ones. Factors may be passed into such a part of
+    the program, but none can be made there.
+    """
+    current = jax.sharding.get_abstract_mesh()
+    if current.explicit_axes and eqn.primitive.name not in _jaxprs.PLACEMENTS:
+        mesh = mesh_of(result.array)
+        if mesh is not None and not mesh.explicit_axes:
+            return result
+    return with_product(eqn, inputs, result)
 
 
 def _as_value(x: Any) -> Value:
