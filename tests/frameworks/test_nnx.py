@@ -230,3 +230,12 @@ def test_mistakes_say_what_to_do():
         jaxsparse.nnx.grad(loss)(model=Model(), ids=np.array(IDS))
     with pytest.raises(TypeError, match="must return a pair"):
         jaxsparse.nnx.grad(loss, has_aux=True)(Model(), IDS)
+
+
+def test_the_warning_for_a_tied_embed_names_the_line_of_the_user():
+    def tied(embed):
+        return embed.attend(embed(jnp.arange(3))).sum()
+
+    line = tied.__code__.co_firstlineno + 1
+    with pytest.warns(UserWarning, match=rf"used whole at \S*test_nnx.py:{line} "):
+        jaxsparse.nnx.grad(tied)(nnx.Embed(9, 2, rngs=nnx.Rngs(0)))
