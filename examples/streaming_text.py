@@ -73,10 +73,10 @@ def step(model: Model, batch: Texts) -> Model:
 def with_room_for(model: Model, count: int, max_rows: int) -> Model:
     """Doubles the map and the table until `count` more n-grams fit, but not beyond `max_rows`."""
     rows = model.id_map.capacity
-    while rows < max_rows and int(model.id_map.size) + count > FULL * rows:
-        rows *= 2
-    rows = min(rows, max_rows)
-    if rows < 1.5 * model.id_map.capacity:  # A map that grows by less may have no room for its ids.
+    # A map that grows by less than half may have no room for its ids, so the last growth is longer.
+    while 1.5 * rows <= max_rows and int(model.id_map.size) + count > FULL * rows:
+        rows = 2 * rows if 3 * rows <= max_rows else max_rows
+    if rows == model.id_map.capacity:
         return model
     id_map, old_rows = model.id_map.resize(rows)
     moved = {"table": old_rows, "head": None, "bias": None}
@@ -128,21 +128,33 @@ def resume(
     Raises:
         ValueError: If the saved run had other `settings`, or one of its checkpoints is missing.
     """
-    epochs = sorted(manager.all_steps())
-    notes = manager.metadata(epochs[-1]).custom_metadata or {}
-    if "capacity" not in notes:
-        raise ValueError("It holds other checkpoints than sets of changes.")
+    saved_notes = {
+        x: manager.metadata(x).custom_metadata or {} for x in sorted(manager.all_steps())
+    }
+    last, notes = saved_notes.popitem()
+    if "curve" not in notes:
+        raise ValueError("It holds the checkpoints of another program.")
     if changed := [key for key in settings if notes.get(key) != settings[key]]:
         raise ValueError(f"It had other {' and '.join(changed)}. Give it the same ones.")
+    empty = jaxsparse.IdMap(
+        notes.get("capacity") or notes["--rows"], min_count=notes["--min-count"]
+    )
+    if "capacity" not in notes:
+        return restore_whole(manager, last, initial(len(notes["labels"]), empty)), notes["curve"]
     params, state = model.params, model.state
-    for epoch in epochs:
+    for epoch in [*(x for x, others in saved_notes.items() if "capacity" in others), last]:
         saved = manager.restore(epoch, args=ocp.args.Composite(changes=ocp.args.StandardRestore()))
         params, state = jaxsparse.apply_changes(tx, params, state, saved["changes"])
-    empty = jaxsparse.IdMap(notes["capacity"], min_count=model.id_map.min_count)
-    saved = manager.restore(
-        epochs[-1], args=ocp.args.Composite(id_map=ocp.args.StandardRestore(empty))
-    )
+    saved = manager.restore(last, args=ocp.args.Composite(id_map=ocp.args.StandardRestore(empty)))
     return Model(params, state, saved["id_map"]), notes["curve"]
+
+
+def restore_whole(manager: ocp.CheckpointManager, epoch: int, new: Model) -> Model:
+    """Opens a checkpoint of version 0.2.0, which holds a whole model whose changes were not tracked."""
+    tracked: Any = new.state
+    path = manager.directory / str(epoch) / "default"
+    old = ocp.StandardCheckpointer().restore(path, new._replace(state=tracked.inner_state))
+    return old._replace(state=tracked._replace(inner_state=old.state))
 
 
 def main() -> None:
@@ -150,14 +162,11 @@ def main() -> None:
     parser.add_argument(
         "--rows",
         type=positive,
-        default=2**14,
-        help="the table's first length (default: %(default)s)",
+        default=2**17,
+        help="the length at which the table stops growing and n-grams are evicted (default: %(default)s)",
     )
     parser.add_argument(
-        "--max-rows",
-        type=positive,
-        default=2**20,
-        help="the length beyond which n-grams are evicted to make room (default: %(default)s)",
+        "--first-rows", type=positive, default=2**14, help="at the start (default: %(default)s)"
     )
     parser.add_argument(
         "--min-count", type=positive, default=1, help="sightings before an n-gram gets a row"
@@ -167,8 +176,9 @@ def main() -> None:
     )
     args, corpus, names = text_task.read(parser)
     train, test = (encode(split, names) for split in corpus)
-    model = initial(len(names), jaxsparse.IdMap(args.rows, min_count=args.min_count))
-    settings = {"--rows": args.rows, "--min-count": args.min_count, "labels": names}
+    first_rows = args.first_rows if 2 * args.first_rows <= args.rows else args.rows
+    model = initial(len(names), jaxsparse.IdMap(first_rows, min_count=args.min_count))
+    settings = {"--min-count": args.min_count, "labels": names}
     curve: list[float] = []
     with checkpoints_in(args.checkpoints) as manager:
         if manager.all_steps():
@@ -181,7 +191,7 @@ def main() -> None:
                 ) from None
             print(f"resumed after epoch {len(curve)}; --epochs includes the epochs that are done")
         for epoch in range(len(curve), args.epochs):
-            model = train_epoch(model, train, epoch, args.max_rows)
+            model = train_epoch(model, train, epoch, args.rows)
             curve.append(accuracy(model, test))
             model, size = save(manager, model, settings | {"curve": curve})
             id_map, whole = model.id_map, sum(x.nbytes for x in jax.tree.leaves(model[:2]))

@@ -71,7 +71,15 @@ def stream(reviews, tmp_path, monkeypatch, capsys):
     (tmp_path / "data.csv").write_text("text,label\n" + "".join(lines))
 
     def run(folder, epochs, *more, rows=300):
-        options = "--checkpoints", tmp_path / folder, "--epochs", epochs, "--rows", rows, *more
+        options = (
+            "--checkpoints",
+            tmp_path / folder,
+            "--epochs",
+            epochs,
+            "--first-rows",
+            rows,
+            *more,
+        )
         monkeypatch.setattr(sys, "argv", ["streaming_text", *map(str, (*reviews, *options))])
         streaming_text.main()
         return capsys.readouterr().out
@@ -92,8 +100,8 @@ def test_a_resumed_stream_ends_with_the_same_bits(stream, tmp_path):
     held, share = map(int, re.search(pattern, output).groups())
     assert held > 300 and share < 100 * held / 1200
     stream("stopped", 2)
-    with pytest.raises(SystemExit, match="had other --rows"):
-        stream("stopped", 4, rows=301)
+    with pytest.raises(SystemExit, match="had other --min-count"):
+        stream("stopped", 4, "--min-count", 2)
     assert "resumed after epoch 2" in stream("stopped", 4)
     assert_same_bits(replayed(tmp_path / "stopped"), replayed(tmp_path / "whole"))
     shutil.rmtree(tmp_path / "whole" / "2")
@@ -102,14 +110,30 @@ def test_a_resumed_stream_ends_with_the_same_bits(stream, tmp_path):
 
 
 def test_a_stream_evicts_at_its_limit_and_grows_once_that_is_raised(stream):
-    assert re.search(r"held and [1-9]\d* evicted, in 300 rows", stream("run", 3, "--max-rows", 400))
+    assert re.search(r"held and [1-9]\d* evicted, in 300 rows", stream("run", 3, "--rows", 300))
     assert re.search(r"epoch 4: 100.0%.*in 1200 rows", stream("run", 4))
+
+
+def test_a_stream_resumes_from_a_whole_model_as_0_2_0_saved_it(stream, tmp_path):
+    stream("new", 2, "--rows", 300)
+    with streaming_text.checkpoints_in(tmp_path / "new") as manager:
+        notes = manager.metadata(2).custom_metadata
+    model = replayed(tmp_path / "new")
+    notes["--rows"] = notes.pop("capacity")
+    with ocp.CheckpointManager(tmp_path / "old") as manager:
+        whole = ocp.args.StandardSave(model._replace(state=model.state.inner_state))
+        manager.save(2, args=whole, custom_metadata=notes)
+    for epochs in 3, 4:
+        assert f"resumed after epoch {epochs - 1}" in stream("old", epochs, "--rows", 300)
+    stream("new", 4, "--rows", 300)
+    old, new = replayed(tmp_path / "old"), replayed(tmp_path / "new")
+    assert_same_bits((old.params, old.id_map), (new.params, new.id_map))
 
 
 def test_a_stream_refuses_a_folder_of_other_checkpoints(stream, tmp_path):
     with ocp.CheckpointManager(tmp_path / "other") as manager:
         manager.save(1, args=ocp.args.StandardSave({"table": np.ones(3)}))
-    with pytest.raises(SystemExit, match="other checkpoints than sets of changes"):
+    with pytest.raises(SystemExit, match="checkpoints of another program"):
         stream("other", 2)
 
 
