@@ -27,6 +27,7 @@ plugins:
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
             filters: ["!^_", "!^tree_"]
+            inherited_members: [fuse, reset_rows, track_average, averaged, track_changes, take_changes, apply_changes]
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
