@@ -50,6 +50,7 @@ from .workloads import (
     Features,
     Workload,
 )
+from .wrappers import wrappers
 
 ON_CPU = jax.default_backend() == "cpu"
 BACKENDS = ["native", "xla"] if ON_CPU and jaxsparse.cpu_backend() == "native" else ["xla"]
@@ -326,6 +327,7 @@ SUITES: dict[str, Callable[[int], Iterator[Result]]] = {
         raw_ids_in_torch,
         long_runs,
         torch_long_runs,
+        wrappers,
         scaling,
     )
 }
