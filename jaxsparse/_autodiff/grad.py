@@ -339,7 +339,7 @@ def _gradient_form(
                 "for this leaf to get a sparse gradient, or sparse=False to accept a dense one."
             )
             return array
-        entries = to_entries(sparsity, array.shape, array.dtype)
+        entries = to_entries(result.in_place or sparsity, array.shape, array.dtype)
         causes = [
             *(s.costly for s in sparsity.scatters),
             uses.costly if sparsity.scatters else None,

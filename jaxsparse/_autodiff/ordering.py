@@ -37,16 +37,17 @@ def order_reads_before_writes(sampled: Tree, rest: Tree) -> tuple[Array, tuple[T
         `(token, (sampled, rest))`, with the trees' values unchanged. The token is always `False`.
     """
     leaves, structure = jax.tree.flatten((sampled, rest))
-    places = [i for i, x in enumerate(leaves) if _is_number(x)]
+    # Tables may share an array. It passes the barrier once, or XLA would copy it for each.
+    distinct = {id(x): x for x in leaves if _is_number(x)}
+    first = {id(x): x for x in jax.tree.leaves(sampled) if _is_number(x)}
     samples = [
         lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(())
-        for x in map(jnp.asarray, filter(_is_number, jax.tree.leaves(sampled)))
+        for x in map(jnp.asarray, first.values())
         if x.size and not any(jax.typeof(x).sharding.spec)  # An explicit shard cannot be sliced.
     ]
-    token, arrays = _order(samples, [leaves[i] for i in places])
-    for i, x in zip(places, arrays, strict=True):
-        leaves[i] = x
-    return token, jax.tree.unflatten(structure, leaves)
+    token, arrays = _order(samples, list(distinct.values()))
+    ordered = dict(zip(distinct, arrays, strict=True))
+    return token, jax.tree.unflatten(structure, [ordered.get(id(x), x) for x in leaves])
 
 
 def _is_number(x: Array) -> bool:

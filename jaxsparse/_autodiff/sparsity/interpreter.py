@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ... import _jaxprs
 from ..._backend import mesh_of
+from .parts import with_parts
 from .product_rules import may_pool, with_product
 from .values import Dense, ScatterSum, Sparsity, Value
 
@@ -114,7 +115,7 @@ def _step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
     if results is None:
         arrays = _jaxprs.bind(eqn, [x.array for x in inputs])
         results = [Value(x, Dense(eqn, _hides_lookup(eqn, inputs, x))) for x in arrays]
-    return [_factored(eqn, inputs, x) for x in results]
+    return with_parts(eqn, inputs, [_factored(eqn, inputs, x) for x in results])
 
 
 def _factored(eqn: JaxprEqn, inputs: list[Value], result: Value) -> Value:

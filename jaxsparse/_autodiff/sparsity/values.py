@@ -118,6 +118,13 @@ class Dense:
 Sparsity = ScatterSum | Dense
 
 
+class Part(NamedTuple):
+    """Describes an array as `matrix[numbers]`, in which the number -1 stands for a row of zeros."""
+
+    matrix: Array
+    numbers: Array
+
+
 class Value(NamedTuple):
     """Holds the equivalent forms of one array. All are traced, and unused ones are dead code.
 
@@ -125,11 +132,15 @@ class Value(NamedTuple):
         array: The array as JAX would compute it.
         sparsity: The array as a sum of scatters, or the reason why it is not one.
         product: The array as a product of lookups and broadcasts, if it is one.
+        part: The array as some rows of a larger array, if it is that.
+        in_place: The same sum as `sparsity`, with values that are read from such a larger array.
     """
 
     array: Any
     sparsity: Sparsity
     product: Product | None = None
+    part: Part | None = None
+    in_place: ScatterSum | None = None
 
 
 def is_zero(sparsity: Sparsity) -> bool:

@@ -25,10 +25,15 @@ def step(job: Job) -> Result:
 
 def sum_bags(bags: Bags) -> Array:
     """Runs a pooled lookup."""
-    rows = rows_of(bags)
-    if bags.count is None:
-        return bags.with_nans(rows.sum(bags.ids.ndim - 1))
-    return bags.with_nans(jax.ops.segment_sum(rows, segments_of(bags), bags.count))
+    if bags.count is not None:
+        return bags.with_nans(jax.ops.segment_sum(rows_of(bags), segments_of(bags), bags.count))
+    if bags.invalid is None:
+        return rows_of(bags).sum(bags.ids.ndim - 1)
+    # An invalid bag passes no gradient on. Dropping its ids achieves that without the pass over the
+    # sums' gradient that the derivative of `with_nans` would take.
+    ids = jnp.where(bags.invalid[..., None], -1, bags.ids)
+    sums = sum_bags(Bags(bags.table, ids, bags.weights))
+    return sums + bags.with_nans(jnp.zeros_like(sums))
 
 
 def are_short(bags: Bags) -> bool:
