@@ -1,5 +1,7 @@
 """Checks that the lookups of many tables share one kernel call, and that plain ones are prefetched."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,6 +80,54 @@ def test_sums_that_are_concatenated_are_written_in_their_places(native):
     assert not [
         x for x in compiled.as_text().splitlines() if "f32[6,18]" in x and "concatenate(" in x
     ]
+
+
+def _take(table, ids):
+    return jnp.take(table, ids, axis=0, fill_value=0).sum(-2)
+
+
+JOINED = {
+    "bags, concatenated": (jaxsparse.embedding_bag, functools.partial(jnp.concatenate, axis=-1)),
+    "bags, stacked": (jaxsparse.embedding_bag, functools.partial(jnp.stack, axis=1)),
+    "single rows": (lambda table, ids: table[ids[:, 0]], jnp.hstack),
+    "bags in rows": (_take, jnp.vstack),
+    "masked": (lambda table, ids: jnp.where(ids[:, :1] > 3, _take(table, ids), 0), jnp.hstack),
+    "masked by column": (lambda table, ids: jnp.tril(_take(table, ids)), jnp.hstack),
+    "reshaped": (lambda table, ids: table[ids].sum(1).reshape(2, -1, table.shape[1]), jnp.dstack),
+    "flattened": (lambda table, ids: table[ids].reshape(BAGS, -1), jnp.hstack),
+}
+
+
+@pytest.mark.parametrize("name", JOINED)
+def test_tables_whose_sums_are_joined_get_their_own_gradients(native, name):
+    look_up, join = JOINED[name]
+    # The fourth table is wider where the join allows that, and the first is read twice.
+    widths = [4, 4, 4, 8 if join is jnp.hstack else 4, 4]
+    tables, ids = [normal(i, 9, width) for i, width in enumerate(widths)], ids_of(0, 6, BAGS, 2)
+
+    def loss(tables, ids):
+        joined = join([look_up(x, i) for x, i in zip([*tables, tables[0]], ids, strict=True)])
+        return jnp.sin(joined * normal(7, *joined.shape)).sum()
+
+    @jax.jit
+    def both(tables, ids):
+        return [x.to_dense() for x in jaxsparse.grad(loss)(tables, ids)], jax.grad(loss)(
+            tables, ids
+        )
+
+    assert_close(*both(tables, ids), 1e-5, 1e-5)
+
+
+def test_the_gradient_of_joined_sums_is_read_in_place(native):
+    tx, count = jaxsparse.sgd(0.1), 4_096
+
+    def step(tables, ids, slopes):
+        loss = lambda x: (jnp.hstack([jaxsparse.embedding_bag(t, ids) for t in x]) * slopes).sum()  # noqa: E731
+        return jaxsparse.apply_gradients(tx, jaxsparse.grad(loss)(tables), tx.init(tables), tables)
+
+    tables, slopes = [normal(0, 9, 64)] * 4, np.zeros((count, 4 * 64), np.float32)
+    lowered = jax.jit(step, donate_argnums=0).lower(tables, ids_of(0, count, 2), slopes)
+    assert f"f32[{count},64]" not in compile_as_users_do(lowered).as_text()
 
 
 @pytest.mark.kernels

@@ -9,6 +9,8 @@
 #include <numeric>
 #include <utility>
 
+#include "base/prefetch.h"
+
 namespace jaxsparse {
 namespace {
 
@@ -63,12 +65,25 @@ int64_t RadixSort(Key* keys, int64_t count, uint32_t low, uint32_t range, SortMe
   const int passes = (bits + widest - 1) / widest, digit_bits = (bits + passes - 1) / passes;
   const uint32_t digits = 1u << digit_bits;
   Key *from = keys, *to = scratch.spare_keys.Reserve<Key>(count);
-  uint32_t* next = scratch.counts.Reserve<uint32_t>(digits);
-  for (int shift = 32; shift < 32 + bits; shift += digit_bits, std::swap(from, to)) {
-    std::fill_n(next, digits, 0);
-    for (int64_t i = 0; i < count; ++i) ++next[from[i] >> shift & (digits - 1)];
-    std::exclusive_scan(next, next + digits, next, 0u);
-    for (int64_t i = 0; i < count; ++i) to[next[from[i] >> shift & (digits - 1)]++] = from[i];
+  uint32_t *next = scratch.counts.Reserve<uint32_t>(2 * digits), *following = next + digits;
+  for (int pass = 0, shift = 32; pass < passes; ++pass, shift += digit_bits, std::swap(from, to)) {
+    // The order of the keys does not change their digits' counts, so one loop counts for two
+    // passes. A frequent id makes each increment wait for the last, and two counters wait together.
+    if (pass % 2 == 0) {
+      std::fill_n(next, 2 * digits, 0);
+      for (int64_t i = 0; i < count; ++i) {
+        const Key rest = from[i] >> shift;
+        ++next[rest & (digits - 1)], ++following[rest >> digit_bits & (digits - 1)];
+      }
+    }
+    uint32_t* places = pass % 2 == 0 ? next : following;
+    std::exclusive_scan(places, places + digits, places, 0u);
+    for (int64_t i = 0; i < count; ++i) {
+      const Key key = from[i];
+      Key* place = to + places[key >> shift & (digits - 1)]++;
+      Prefetch(place, kCacheLine);  // The line that this digit fills next.
+      *place = key;
+    }
   }
   uint32_t previous = range;
   int64_t size = 0;
