@@ -82,6 +82,7 @@ def _race_saves(workload: Workload, rounds: int) -> Iterator[Result]:
         return _saved_bytes(optimizer.take_changes())
 
     change_rows(0)  # A whole checkpoint includes the state, which the first step creates.
+    optimizer.take_changes()
     contenders = {
         "whole": Contender(whole, None, slow=True),
         "changes": Contender(changes, None, change_rows),

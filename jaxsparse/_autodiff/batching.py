@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from .. import _backend, _jaxprs
 from .._backend import Bags
 from .._compat import BACKEND_CALL, operands_of_custom_vmap
+from .._jaxprs import dtype_of
 
 _FEWEST = 4  # Fewer lookups gain less than their consumers may lose by reading strided sums.
 
@@ -43,8 +44,24 @@ def evaluate_with_batched_lookups(jaxpr: Jaxpr, consts: Sequence[Any]) -> list[A
     def read(atom: _jaxprs.Atom) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
+    sums = {id(call.sums) for call in calls.values()}
+    before_cast = {
+        id(eqn.outvars[0]): eqn.invars[0]
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name == "convert_element_type" and id(eqn.invars[0]) in sums
+    }
+
     def run(eqn: JaxprEqn) -> None:
-        values.update(zip(eqn.outvars, _jaxprs.bind(eqn, list(map(read, eqn.invars))), strict=True))
+        uncast = [before_cast[id(x)] for x in eqn.invars if id(x) in before_cast]
+        is_uniform = len(uncast) == len(eqn.invars) and len(set(map(dtype_of, uncast))) == 1
+        if eqn.primitive.name in _jaxprs.JOINS and is_uniform:
+            # XLA drops the join of sums that lie side by side, but not if each was cast to half.
+            results = [
+                _jaxprs.bind(eqn, list(map(read, uncast)))[0].astype(dtype_of(eqn.outvars[0]))
+            ]
+        else:
+            results = _jaxprs.bind(eqn, list(map(read, eqn.invars)))
+        values.update(zip(eqn.outvars, results, strict=True))
 
     for stage in _stages(jaxpr, calls):
         lookups = [eqn for eqn in stage if id(eqn) in calls]

@@ -68,12 +68,13 @@ def test_lookups_that_do_not_depend_on_each_other_share_a_call(native):
     assert np.isfinite(grads[3]).all()
 
 
-def test_sums_that_are_concatenated_are_written_in_their_places(native):
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_sums_that_are_concatenated_are_written_in_their_places(native, dtype):
     def joined(tables, ids):
         pooled = jnp.concatenate([jaxsparse.embedding_bag(x, ids) for x in tables], axis=1)
         return (pooled**2).sum()
 
-    tables = [jax.ShapeDtypeStruct((9, width), jnp.float32) for width in (3, 4, 5, 6)]
+    tables = [jax.ShapeDtypeStruct((9, width), dtype) for width in (3, 4, 5, 6)]
     lowered = jax.jit(jaxsparse.value_and_grad(joined)).lower(tables, ids_of(0, BAGS, 2))
     compiled = compile_as_users_do(lowered)
     assert lookup_calls(compiled) == ["sum_bags"]
@@ -118,16 +119,20 @@ def test_tables_whose_sums_are_joined_get_their_own_gradients(native, name):
     assert_close(*both(tables, ids), 1e-5, 1e-5)
 
 
-def test_the_gradient_of_joined_sums_is_read_in_place(native):
-    tx, count = jaxsparse.sgd(0.1), 4_096
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_gradient_of_joined_sums_is_read_in_place(native, dtype):
+    tx, count = jaxsparse.sgd(0.1), 100
 
     def step(tables, ids, slopes):
         loss = lambda x: (jnp.hstack([jaxsparse.embedding_bag(t, ids) for t in x]) * slopes).sum()  # noqa: E731
         return jaxsparse.apply_gradients(tx, jaxsparse.grad(loss)(tables), tx.init(tables), tables)
 
-    tables, slopes = [normal(0, 9, 64)] * 4, np.zeros((count, 4 * 64), np.float32)
-    lowered = jax.jit(step, donate_argnums=0).lower(tables, ids_of(0, count, 2), slopes)
-    assert f"f32[{count},64]" not in compile_as_users_do(lowered).as_text()
+    tables, ids = [jnp.zeros((9, 64), dtype) for _ in range(4)], ids_of(0, count, 2)
+    slopes = np.sign(normal(0, count, 4 * 64))
+    compiled = compile_as_users_do(jax.jit(step, donate_argnums=0).lower(tables, ids, slopes))
+    assert f"[{count},64]" not in compiled.as_text()
+    expected = -0.1 * np.eye(9)[ids].sum(1).T @ slopes
+    assert_close(np.hstack(compiled(tables, ids, slopes)[0]).astype(float), expected, 2**-8, 1e-5)
 
 
 @pytest.mark.kernels

@@ -83,6 +83,14 @@ def test_overwritten_rows_do_not_depend_on_the_thread_count(for_each_thread_coun
 
 
 @pytest.mark.kernels
+def test_marks_are_set_only_inside_their_table(native):
+    marks, mark = np.zeros(5_000, bool), np.ones(1, bool)
+    overwrite = jax.jit(_backend.overwrite)
+    for ids in each_pattern(len(marks)):
+        assert_same_bits(overwrite(Overwrite(marks, ids, mark)), np.isin(range(5_000), ids))
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_lookup_widens_every_half_precision_number_exactly(native, dtype):
     table = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 32)

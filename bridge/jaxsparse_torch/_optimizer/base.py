@@ -312,9 +312,10 @@ def checked_rows(param: Tensor, given: Tensor | Sequence[int]) -> Tensor:
     if len(ids) and (ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool):
         raise TypeError(f"ids must be integers, not {ids.dtype}. For a mask, pass mask.nonzero().")
     ids = ids.to(param.device, torch.int64)
-    if len(outside := ids[(ids < 0) | (ids >= len(param))]):
+    extremes = map(int, ids.aminmax()) if len(ids) else ()
+    if outside := [x for x in extremes if not 0 <= x < len(param)]:
         raise IndexError(
-            f"ids has {int(outside[0])}, but the table has {len(param)} rows. Use ids from 0 to "
+            f"ids has {outside[0]}, but the table has {len(param)} rows. Use ids from 0 to "
             f"{len(param) - 1}; torch has no padding id, so leave that out with ids[ids >= 0]."
         )
     return ids

@@ -295,7 +295,11 @@ class NamedOptimizer(Optimizer):
             check_tensor(state[slot.name], "A parameter's state", {*TRAINABLE, torch.int32})
             check_writable(state[slot.name], "A parameter's state")
         for slot in slots:
-            state[slot.name][ids] = state[slot.name].new_tensor(initial_value(slot, weights))
+            array, start = state[slot.name], initial_value(slot, weights)
+            if slot.width:
+                array[ids] = array.new_tensor(start)
+            else:
+                array.index_fill_(0, ids, start)  # This is twice as fast as assigning.
         return state
 
     def _job(self, plan: PlannedStep, step: Step, arrays: list[Tensor]) -> Job:

@@ -63,7 +63,8 @@ class Changes:
         if rows is None:
             self._marks.pop(param, None)
         elif (marks := self._marks_of(param)) is not None:
-            marks[rows if isinstance(rows, np.ndarray) else rows.listed_ids()] = True
+            ids = rows if isinstance(rows, np.ndarray) else rows.listed_ids()
+            marks[ids.astype(np.intp, copy=False)] = True  # NumPy's fast path needs this type.
 
     def changed_rows(self, param: Tensor) -> Tensor | None:
         """Returns the ids of a parameter's changed rows in rising order, or None if all have changed."""

@@ -50,7 +50,7 @@ def _split(eqn: JaxprEqn, whole: Array) -> list[Part | None]:
         or not 0 < math.prod(shape) <= _backend.MAX_ROWS
         or width == 0
         or shape[-1] % width
-        or dtype_of(eqn.invars[0]) not in (jnp.float32, jnp.float64)
+        or not jnp.issubdtype(dtype_of(eqn.invars[0]), jnp.floating)
         # Devices would exchange the wide array for each table, and XLA's forms would concatenate it.
         or not jax.sharding.get_abstract_mesh().empty
         or _backend.mesh_of(whole)
@@ -85,6 +85,13 @@ def _broadcast(eqn: JaxprEqn, x: Value, *_: Value) -> Part | None:
     return x.part._replace(numbers=lax.broadcast_in_dim(x.part.numbers, shape[:-1], others))
 
 
+def _convert(eqn: JaxprEqn, x: Value) -> Part | None:
+    """Keeps a part through a cast that changes none of its numbers, as to float32 and back."""
+    assert x.part is not None
+    dtype = x.part.matrix.dtype
+    return x.part if dtype_of(eqn.outvars[0]) in (dtype, _backend.widen(dtype)) else None
+
+
 def _select(eqn: JaxprEqn, which: Value, *cases: Value) -> Part | None:
     """Describes a choice between whole rows of a part and zeros."""
     shape = shape_of(eqn.outvars[0])
@@ -107,6 +114,7 @@ def _scatter_add(
     whole_rows = lax.ScatterDimensionNumbers((part.numbers.ndim,), (0,), (0,))
     if (
         eqn.params["dimension_numbers"] != whole_rows
+        or dtype_of(eqn.outvars[0]) != part.matrix.dtype
         or shape[1:] != part.matrix.shape[1:]
         or not is_zero(operand.sparsity)
         or not isinstance(result.sparsity, ScatterSum)
@@ -119,5 +127,6 @@ def _scatter_add(
 _RULES: dict[str, Callable[..., Part | None]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     "broadcast_in_dim": _broadcast,
+    "convert_element_type": _convert,
     "select_n": _select,
 }

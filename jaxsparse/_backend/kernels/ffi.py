@@ -25,8 +25,9 @@ _FLOATS = jnp.float32, jnp.float64
 
 
 def _supports_overwrite(task: Overwrite) -> bool:
-    # XLA packs some types of a byte or less, and random keys are not plain arrays.
-    return jnp.issubdtype(task.table.dtype, jnp.number) and task.table.dtype.itemsize > 1
+    # XLA packs some numbers of a byte or less, and random keys are not plain arrays.
+    dtype = task.table.dtype
+    return dtype == jnp.bool_ or (jnp.issubdtype(dtype, jnp.number) and dtype.itemsize > 1)
 
 
 def _supports_bags(bags: Bags) -> bool:

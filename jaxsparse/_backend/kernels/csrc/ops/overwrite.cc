@@ -42,10 +42,20 @@ void OverwriteRange(const OverwriteTask task, uint32_t first, uint32_t size) {
       [&](const int64_t* positions, int64_t count) { WriteRows(task, positions, count); });
 }
 
+// Sets single bytes to one value, which costs less than dividing them among threads would.
+void Mark(const OverwriteTask task) {
+  const char mark = *task.values;
+  for (int64_t i = 0; i < task.count; ++i) {
+    Prefetch(task.table, task.ids[std::min(i + 2 * kAhead, task.count - 1)]);
+    if (task.ids[i] >= 0 && task.ids[i] < task.rows) task.table[task.ids[i]] = mark;
+  }
+}
+
 }  // namespace
 
 // Threads divide the table's rows, not the ids, so that no two threads write the same row.
 void Overwrite(const OverwriteTask& task, const Pool& pool) {
+  if (task.shared && task.row_bytes == 1) return Mark(task);
   const Pool workers = pool.AtMost(task.count * task.row_bytes / kBytesPerThread);
   const int parts = workers.threads;
   const auto bounds = SplitRows(task.ids, task.count, task.rows, parts);
