@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jaxsparse
@@ -82,7 +82,7 @@ def processor_time(quota: int | None) -> Figures:
     return {"CPU time, ms": 1e3 * _for_each_step(step, time.process_time)}
 
 
-def divided_work(*part_counts: int) -> Mapping[str, Figures]:
+def divided_work(*part_counts: int) -> dict[str, Figures]:
     """Times the kernels' tasks for a million ids, divided as for each of several numbers of threads.
 
     This is a simulation: the tasks run on the cores that there are, and each is timed by its thread's

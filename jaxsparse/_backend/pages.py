@@ -74,7 +74,7 @@ def _is_in_main_memory(x: object) -> bool:
         and not isinstance(x, jax.core.Tracer)
         and jnp.issubdtype(x.dtype, jnp.number)
         and not x.is_deleted()
-        and all(device.platform == "cpu" for device in x.sharding.addressable_devices)
+        and all(shard.device.platform == "cpu" for shard in x.addressable_shards)
     )
 
 

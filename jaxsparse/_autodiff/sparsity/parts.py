@@ -33,7 +33,7 @@ def with_parts(eqn: JaxprEqn, inputs: Sequence[Value], results: Sequence[Value])
     elif name in _RULES and any(x.part for x in inputs):
         parts = [_RULES[name](eqn, *inputs)]
     elif name == "scatter-add" and inputs[2].part:
-        return [results[0]._replace(in_place=_scatter_add(eqn, *inputs, results[0]))]
+        return [results[0]._replace(in_place=_scatter_add(eqn, inputs[0], inputs[2], results[0]))]
     else:
         return results
     return [x._replace(part=part) for x, part in zip(results, parts, strict=True)]
@@ -105,9 +105,7 @@ def _select(eqn: JaxprEqn, which: Value, *cases: Value) -> Part | None:
     return None
 
 
-def _scatter_add(
-    eqn: JaxprEqn, operand: Value, _: Value, updates: Value, result: Value
-) -> ScatterSum | None:
+def _scatter_add(eqn: JaxprEqn, operand: Value, updates: Value, result: Value) -> ScatterSum | None:
     """Describes whole rows that are added to a matrix of zeros, with a part as their values."""
     part, shape = updates.part, shape_of(eqn.outvars[0])
     assert part is not None
