@@ -93,6 +93,14 @@ def default_emitters(monkeypatch):
     monkeypatch.setattr(jax.stages.Lowered, "compile", compile_)
 
 
+@pytest.fixture
+def optimized():
+    """Turns LLVM's passes back on, for a test that spends its time running and not compiling."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_programs():
     """Drops compiled programs, since each holds memory mappings and a process may have only so many."""

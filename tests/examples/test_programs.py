@@ -16,13 +16,14 @@ import pytest
 import jaxsparse
 import knowledge_graph
 import streaming_text
+import text_classifier
 from common import text_task
 from common.triples import Graph
 from tests.helpers import ROOT, assert_close, assert_same_bits, run_python
 
 
 @pytest.fixture
-def run_here(monkeypatch, capsys):
+def run_here(monkeypatch, capsys, optimized):
     """Runs an example without the cost of a new process, and gives its output."""
 
     def run(script, *options):
@@ -52,6 +53,7 @@ def test_a_text_classifier_learns_and_plots(
     # The demo runs as users run it. The others share its set-up, and make do with a short table.
     run = run_python if script == "text_classifier" else run_here
     monkeypatch.setattr(text_task, "ROWS", 2**12)
+    monkeypatch.setattr(text_classifier.initial, "__defaults__", (2**12,))
     assert "100.0%" in run(f"examples/{script}.py", *reviews, "--epochs", epochs)
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 

@@ -65,7 +65,7 @@ def distance(ours, theirs, params, batches):
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-3), ("float64", 1e-6)])
-def test_two_thousand_steps_under_a_schedule_match_dense_adamw(backend, dtype, bound):
+def test_two_thousand_steps_under_a_schedule_match_dense_adamw(backend, optimized, dtype, bound):
     with jax.enable_x64(dtype == "float64"):
         params, batches = problem(2000, (1000, 4), dtype)
         assert longest_gap(batches[0]) > 1000
@@ -74,7 +74,7 @@ def test_two_thousand_steps_under_a_schedule_match_dense_adamw(backend, dtype, b
         assert distance(*pair, params, batches) < bound
 
 
-def test_gaps_longer_than_the_history(backend):
+def test_gaps_longer_than_the_history(backend, optimized):
     with jax.enable_x64():
         params, batches = problem(13_000, (5000, 2), "float64", batch=2)
         assert longest_gap(batches[0]) > 10_000
