@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from jaxsparse._interop import Find, admission
 
@@ -101,16 +102,17 @@ class IdMap(nn.Module):
         if is_transformed() or isinstance(ids, torch.fx.Proxy):
             _refuse_tracing()
         check_tensor(ids, "The input of IdMap", _ID_DTYPES)
-        # This is always a copy, since `numpy()` would keep the caller's tensor from being resized.
-        copy = ids.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
-        keys = copy.numpy().reshape(-1, 1).view(np.uint32)
+        keys = _keys_of(ids)
         # Activation checkpointing repeats the call during `backward`. Counting the ids again would
         # admit some that had no row in the forward pass, and send gradients to the wrong rows.
         assigns = self.training and current_autograd_node() is None
         slots, fresh = self._assign(keys) if assigns else self._look_up(keys)
         # As an unsigned number, the -1 of an id without a row exceeds the capacity.
-        rows = np.minimum(slots.view(np.uint32), self._capacity).reshape(ids.shape)
-        return _tensor(rows, ids.device), _tensor(fresh[fresh >= 0], ids.device)
+        rows = np.empty(ids.shape, np.int64)
+        np.minimum(slots.view(np.uint32), self._capacity, out=rows.reshape(-1))
+        listed = fresh.compress(fresh >= 0).astype(np.int64)  # Indexing by a mask is slower.
+        results = torch.from_numpy(rows), torch.from_numpy(listed)
+        return results if ids.is_cpu else (results[0].to(ids.device), results[1].to(ids.device))
 
     def _look_up(self, keys: admission.AnyArray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each key's row or -1, and an empty list of fresh rows."""
@@ -126,7 +128,7 @@ class IdMap(nn.Module):
             uninterrupted(
                 lambda: results.append(admission.assign(ops, arrays, *settings, keys, wanted))
             )
-        torch.autograd.graph.increment_version(self.buffers(recurse=False))
+        torch.autograd.graph.increment_version(buffers_of(self).values())
         return results[0]
 
     def _arrays(self) -> admission.Arrays:
@@ -211,8 +213,12 @@ def _specs(capacity: int, min_count: int) -> dict[str, _Spec]:
     return {name: _Spec(shape, np.dtype(dtype)) for name, (shape, dtype) in layout.items()}
 
 
-def _tensor(rows: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(rows.astype(np.int64)).to(device)
+def _keys_of(ids: Tensor) -> np.ndarray:
+    """Returns checked ids as `uint32[n, 2]`, on their own memory if they are contiguous int64."""
+    if not is_ordinary(ids, (torch.int64,)):
+        ids = ids.to("cpu", torch.int64).contiguous()
+    # `numpy()` keeps a tensor's storage from ever being resized, so it is called on an alias.
+    return from_dlpack(to_dlpack(ids)).numpy().reshape(-1, 1).view(np.uint32)
 
 
 def _describe(x: object) -> str:

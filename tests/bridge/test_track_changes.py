@@ -168,6 +168,16 @@ def test_reset_and_added_rows_have_changed(name):
         assert_same(restored(sets, name, rows=rows), run)
 
 
+def test_state_that_is_lengthened_after_its_tables_growth_was_taken_is_stored():
+    run = Run("rounded").tracking().train(0)
+    run.table.grad, run.table.data = None, torch.ones(43, 4)
+    sets = [take(run)]
+    run.optimizer.reset_rows(run.table, [40])
+    resumed = restored([*sets, take(run)], "rounded")
+    assert_equal(resumed.optimizer.state[resumed.table]["sum"][40:], torch.full((3, 4), 0.5))
+    assert_same(resumed, run)
+
+
 def test_state_that_is_replaced_or_cleared_is_stored_again():
     run = Run().tracking().train(0)
     sets, state = [take(run)], run.optimizer.state

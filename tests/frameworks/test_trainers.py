@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from lightning.pytorch import callbacks
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import nn
 
 import jaxsparse_torch
@@ -196,3 +197,50 @@ def test_the_trainer_clips_schedules_and_resumes_a_combined_optimizer(tmp_path):
     expected = four_clipped_steps_by_hand()
     assert_close(train(), expected)
     assert_close(train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), expected)
+
+
+WRAPPERS = pytest.mark.parametrize(
+    "wrap",
+    [LightningOptimizer, lambda x: lightning.Fabric(accelerator="cpu").setup_optimizers(x)],
+    ids=["Trainer", "Fabric"],
+)
+
+
+def train_rows(table, optimizer, *ids):
+    for row in ids:
+        optimizer.zero_grad()
+        table(torch.tensor([row])).sum().backward()
+        optimizer.step()
+
+
+def ones():
+    return jaxsparse_torch.Embedding.from_pretrained(torch.ones(4, 1), freeze=False)
+
+
+@WRAPPERS
+def test_trackers_and_fuse_reach_the_optimizer_behind_lightnings_wrapper(wrap):
+    table = ones()
+    optimizer = jaxsparse_torch.SGD(table.parameters(), lr=1.0)
+    wrap(optimizer).track_average(0.75), wrap(optimizer).track_changes()
+    wrap(optimizer).fuse(table), wrap(optimizer).take_changes()
+    train_rows(table, optimizer, 1)
+    table.weight.data[2] = 5
+    wrap(optimizer).reset_rows(table.weight, [2])
+    (changes,) = wrap(optimizer).take_changes()["optimizers"]
+    assert (changes["optimizer"], changes["params"][0]["rows"].tolist()) == ("SGD", [1, 2])
+    with wrap(optimizer).averaged():
+        assert_close(table.weight.detach().flatten(), torch.tensor([1, 0.75, 5, 1]))
+    table.weight = nn.Parameter(torch.ones(4, 1))
+    with pytest.raises(RuntimeError, match=r"replaced after optimizer\.fuse"):
+        optimizer.step()
+
+
+@WRAPPERS
+def test_weights_that_are_loaded_take_no_pending_steps_behind_lightnings_wrapper(wrap):
+    table = ones()
+    optimizer = jaxsparse_torch.ExactAdamW(table.parameters(), lr=0.1)
+    wrap(optimizer).attach(table)
+    train_rows(table, optimizer, 0, 1, 2)
+    table.load_state_dict(ones().state_dict())
+    optimizer.catch_up()
+    assert table.weight.equal(ones().weight)

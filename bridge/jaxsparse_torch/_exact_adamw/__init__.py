@@ -40,6 +40,7 @@ from .._optimizer.base import Group, State, seed_for
 from .._optimizer.interrupts import uninterrupted
 from .._optimizer.named import PlannedStep, real_rows
 from .._optimizer.state import lengthened
+from .._optimizer.wrappers import unwrapped
 from .._tensors.checks import check_storage
 from .._tensors.gradients import weights_of
 from . import averaging, records
@@ -117,6 +118,8 @@ class ExactAdamW(AdamW):
     @functools.cached_property
     def _monitor(self) -> Monitor:
         # Made on first use, since a copied or unpickled optimizer does not run `__init__`.
+        if (inner := unwrapped(self)) is not self:
+            return inner._monitor
         averaging.watch(self._before_averaging)
         return Monitor()
 

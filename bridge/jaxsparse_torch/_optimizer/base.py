@@ -24,6 +24,7 @@ from .._tracking.trackers import Trackers, pickled_state, prepare_load
 from .accumulation import guard
 from .fusion import Fusion, require_tables
 from .interrupts import step_after, uninterrupted
+from .wrappers import unwrapped
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -113,7 +114,7 @@ class Optimizer(TrackingOptimizer):
         >>> bag.weight.detach().flatten()
         tensor([1.0000, 0.5000])
         """
-        return require_tables(self._fuse(model))
+        return require_tables(unwrapped(self)._fuse(model))
 
     def _fuse(self, model: nn.Module) -> Fusion:
         """Fuses the tables of `model` that this optimizer trains, of which there may be none."""
@@ -149,7 +150,7 @@ class Optimizer(TrackingOptimizer):
                 "parameter itself, such as layer.weight. To give a layer a longer table, use "
                 "torch.utils.swap_tensors, which keeps it the same parameter."
             )
-        rows, trackers = checked_rows(param, ids), self._jaxsparse_trackers or Trackers()
+        rows, trackers = checked_rows(param, ids), unwrapped(self)._jaxsparse_trackers or Trackers()
         reset = functools.partial(self._reset_rows, *found, rows)
         with torch.no_grad():
             uninterrupted(lambda: trackers.reset_rows(self, param, rows, reset))

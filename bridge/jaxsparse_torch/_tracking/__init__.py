@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .._optimizer.interrupts import uninterrupted
+from .._optimizer.wrappers import unwrapped
 from . import replay
 from .average import Average, checked_decay
 from .changes import Changes
@@ -159,9 +160,10 @@ class TrackingOptimizer(torch.optim.Optimizer):
 
     def _trackable(self, method: str) -> Sequence[torch.optim.Optimizer]:
         """Returns the optimizers that hold the parameters, or raises if `method` cannot follow one."""
-        for optimizer in self._tracked():
+        optimizers = list(map(unwrapped, self._tracked()))
+        for optimizer in optimizers:
             check_trackable(optimizer, method)
-        return self._tracked()
+        return optimizers
 
     def _trackers_with(
         self, tracker: str, method: str

@@ -57,6 +57,8 @@ class Changes:
         # The state that the sets so far hold, by parameter and key. A tensor that has since been
         # created or replaced differs in unmarked rows too, so each is remembered by identity.
         self._stored: dict[Tensor, dict[str, weakref.ref[Tensor] | None]] = {}
+        # The lengths of those arrays. `reset_rows` may lengthen one after its table's growth was stored.
+        self._lengths: dict[Tensor, dict[str, int]] = {}
 
     def mark(self, param: Tensor, rows: Rows) -> None:
         """Notes that some rows of `param` change."""
@@ -103,10 +105,12 @@ class Changes:
     def start_after(self, optimizer: Optimizer, taken: Mapping[str, Any]) -> None:
         """Forgets all changes, since the optimizer is now exactly as the set `taken` leaves it."""
         self.taken, self.fingerprint = taken["number"] + 1, taken["fingerprint"]
-        self._marks, self._stored = {}, {}
+        self._marks, self._stored, self._lengths = {}, {}, {}
         for param in parameters_of(optimizer):
+            state = optimizer.state.get(param, {})
             self._marks[param] = np.zeros(len(as_rows(param)) + 1, bool)
-            self.note_stored(optimizer, param, optimizer.state.get(param, {}))
+            self._lengths[param] = {k: len(x) for k, x in state.items() if getattr(x, "ndim", 0)}
+            self.note_stored(optimizer, param, state)
 
     def take(
         self, optimizer: Optimizer, average: Average | None
@@ -175,8 +179,12 @@ class Changes:
         for holder, key, table in arrays:
             array, fill = as_tensor(optimizer.state[holder][key]), None
             check_storage(array, "A parameter's state")
-            is_new = key not in self.stored_keys(optimizer, holder)
-            if is_new and (fill := _common_row(array, ~self._marks[table][:-1])) is None:
+            marks = self._marks[table][:-1]
+            is_stored = (
+                key in self.stored_keys(optimizer, holder)
+                and marks[self._lengths[holder].get(key, 0) :].all()
+            )
+            if not is_stored and (fill := _common_row(array, ~marks)) is None:
                 continue
             values = _gathered(array, tables[table])
             found[holder][key] = {"table": numbers[table], "values": values, "fill": fill}
