@@ -65,8 +65,13 @@ class Callers:
 
     @property
     def in_backend(self) -> bool:
-        """Returns whether a back-end operation made the equation."""
-        return self._has_frame_in(_BACKEND)
+        """Returns whether a back-end operation made the equation.
+
+        The back end also traces whole optimizers, to fuse a conditional step. So the innermost frame
+        of either kind decides.
+        """
+        files = (file for file, _ in self.frames if file.startswith((_BACKEND, *_OPTIMIZERS)))
+        return next(files, "").startswith(_BACKEND)
 
     @property
     def in_optimizer(self) -> bool:

@@ -273,6 +273,14 @@ def test_a_table_that_the_loss_returns_is_not_passed_over():
     assert jaxsparse.check_step(jax.jit(step, donate_argnums=0), PARAMS["t"], IDS).problems == []
 
 
+def test_the_buffers_of_accumulation_inside_a_conditional_step_are_no_tables(native):
+    tx = optax.apply_if_finite(jaxsparse.MultiSteps(TX, 2, slots={"t": 32, "w": None}), 3)
+    report = check(*training(tx=tx, apply=jaxsparse.apply_gradients))
+    table, verdict = str(report).splitlines()
+    assert table.startswith("params['t']") and "sparse gradient, in place" in table
+    assert verdict == "No problems."
+
+
 def test_a_step_off_the_kernels_gets_a_hint(native, monkeypatch):
     report = check(
         *training(tx=jaxsparse.adam(0.1, eps=jnp.ones(WIDTH))),
