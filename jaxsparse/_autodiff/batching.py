@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .. import _backend, _jaxprs
 from .._backend import Bags
-from .._compat import BACKEND_CALL, operands_of_custom_vmap
+from .._compat import BACKEND_CALL, operands_of_custom_vmap, varying_axes
 from .._jaxprs import dtype_of
 
 _FEWEST = 4  # Fewer lookups gain less than their consumers may lose by reading strided sums.
@@ -71,7 +71,9 @@ def evaluate_with_batched_lookups(jaxpr: Jaxpr, consts: Sequence[Any]) -> list[A
             run(eqn)
         found = [calls[id(eqn)] for eqn in lookups]
         tasks = [jax.tree.map(read, call.task) for call in found]
-        if len(tasks) >= _FEWEST and not _backend.mesh_of(tasks):
+        # Inside shard_map, the results of one call all vary over the same axes.
+        vary_alike = len({varying_axes(values[call.sums]) for call in found}) == 1
+        if len(tasks) >= _FEWEST and vary_alike and not _backend.mesh_of(tasks):
             values.update(zip((call.sums for call in found), _backend.run_all(tasks), strict=True))
     return list(map(read, jaxpr.outvars))
 

@@ -83,6 +83,23 @@ def test_sums_that_are_concatenated_are_written_in_their_places(native, dtype):
     ]
 
 
+def test_sharing_a_call_makes_no_sum_vary_between_devices(native):
+    def body(tables, ids, own_table):
+        def loss(tables):
+            total = sum(jaxsparse.embedding_bag(x, ids).sum() for x in tables)
+            return total, jaxsparse.embedding_bag(own_table, own_ids)
+
+        own_ids = jax.lax.pcast(ids, "x", to="varying")
+        return jaxsparse.value_and_grad(loss, has_aux=True)(tables)[0]
+
+    mesh, whole, split = jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P(), jax.P("x")
+    run = jax.shard_map(body, mesh=mesh, in_specs=(whole, whole, split), out_specs=(whole, split))
+    table, ids = normal(0, 9, 4), ids_of(0, BAGS, 2)
+    assert_close(
+        jax.jit(run)([table] * 4, ids, table), (4 * table[ids].sum(), table[ids].sum(1)), 1e-4
+    )
+
+
 def _take(table, ids):
     return jnp.take(table, ids, axis=0, fill_value=0).sum(-2)
 
