@@ -1,3 +1,7 @@
+import signal
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +20,7 @@ from jaxsparse import (
 )
 from jaxsparse._tables.tracking import change_set, checkpoints
 from tests.helpers import (
+    ROOT,
     TABLE,
     assert_close,
     assert_same_bits,
@@ -76,7 +81,7 @@ def test_each_set_restores_the_run_and_its_exact_average(name):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_a_killed_run_resumes_through_orbax_with_the_same_bits(tmp_path, dtype):
+def test_a_run_whose_rows_are_edited_resumes_through_orbax_with_the_same_bits(tmp_path, dtype):
     tx, order = both(ADAM), np.array([0, 1, 3, 2, 4, 4, -1, 11, 8, 9])
     edits = [
         lambda *run: train(tx, *run, range(2)),
@@ -103,6 +108,40 @@ def test_a_killed_run_resumes_through_orbax_with_the_same_bits(tmp_path, dtype):
     resumed = replayed(tx, start(dtype, rows=12, seed=1), sets)
     assert_same_bits(train(tx, *resumed, range(3, 6)), expected)
     assert_same_bits(sets, taken)
+
+
+KILLED_RUN = """
+import sys, jaxsparse, numpy as np
+import tests.conftest  # Compiles as the tests do, so that the bits agree.
+from tests.tables.tracking import start, train
+
+tx = jaxsparse.track_changes(jaxsparse.adam(0.1))
+params = start()
+state = tx.init(params)
+for step in range(5):
+    params, state = train(tx, params, state, [step])
+    if step < 3:
+        changes, state = jaxsparse.take_changes(tx, params, state)
+        np.savez(f"{sys.argv[1]}/{step}.npz", **changes)
+print("trained", flush=True)
+input()
+"""
+
+
+def test_a_killed_run_ends_with_the_bits_of_one_that_was_not(tmp_path):
+    command, pipe = [sys.executable, "-c", KILLED_RUN, tmp_path], subprocess.PIPE
+    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
+        line = process.stdout.readline()
+        process.kill()
+    assert (line, process.returncode) == ("trained\n", -signal.SIGKILL)
+    sets = []
+    for step in range(3):
+        with np.load(tmp_path / f"{step}.npz") as saved:
+            sets.append(dict(saved))
+    assert all("rows_1" in changes for changes in sets[1:])
+    params, state = train(TRACKED, *replayed(TRACKED, start(seed=1), sets), range(3, 8))
+    expected, unbroken = train(TRACKED, start(), TRACKED.init(start()), range(8))
+    assert_same_bits((params, state.inner_state), (expected, unbroken.inner_state))
 
 
 def test_one_percent_of_the_rows_is_under_two_percent_of_a_checkpoint(tmp_path):

@@ -56,8 +56,9 @@ def track_changes(tx: optax.GradientTransformation) -> SparseTransformation:
     noticed. The cost is one byte for each row.
 
     Wrap the whole optimizer. State that is outside the wrapper is saved whole in every set, except
-    for that of `track_average`. This is the incremental checkpoint of Check-N-Run (Eisenman et al.,
-    2022).
+    for that of `track_average`. Only `MultiSteps` is better outside, since a wrapper around it marks
+    the ids of all k micro-batches in every call. This is the incremental checkpoint of Check-N-Run
+    (Eisenman et al., 2022).
 
     Args:
         tx: Any lazy transformation, which rules out `exact_adamw`. Its updates stay the same.
