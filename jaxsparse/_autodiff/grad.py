@@ -215,7 +215,9 @@ def _differentiate(
         tables = {i: g for i, g in enumerate(grads) if isinstance(g, Entries)}
         if is_traced([arrays[i] for i in tables]):
             dense = [None if i in tables else g for i, g in enumerate(grads)]
-            token, ((outputs, tables), grads) = order_reads_before_writes((outputs, tables), dense)
+            token, ((outputs, tables), grads) = order_reads_before_writes(
+                (outputs, tables), dense, [x.ids for x in tables.values()]
+            )
             for i, entries in tables.items():
                 grads[i] = dataclasses.replace(entries, ids=jnp.where(token, -1, entries.ids))
         return outputs, grads

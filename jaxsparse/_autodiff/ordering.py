@@ -11,6 +11,7 @@ exist.
 
 import functools
 import operator
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,9 @@ from .._types import Tree
 _Operands = tuple[Array, list[Array]]
 
 
-def order_reads_before_writes(sampled: Tree, rest: Tree) -> tuple[Array, tuple[Tree, Tree]]:
+def order_reads_before_writes(
+    sampled: Tree, rest: Tree, ids: Sequence[Array]
+) -> tuple[Array, tuple[Tree, Tree]]:
     """Materializes arrays, and returns a token that depends on all of them.
 
     Mixing the token into the gradient's ids gives XLA the proof that it needs.
@@ -32,6 +35,8 @@ def order_reads_before_writes(sampled: Tree, rest: Tree) -> tuple[Array, tuple[T
         sampled: A tree of arrays to materialize. The token is computed from one element of each, so XLA
             cannot fold it to a constant unless they are all constants.
         rest: A tree of further arrays to materialize.
+        ids: Those arrays of `sampled` that only the gradients' sort reads. The write waits for that
+            sort anyway, so an accelerator does not spend a launch on materializing them.
 
     Returns:
         `(token, (sampled, rest))`, with the trees' values unchanged. The token is always `False`.
@@ -45,7 +50,8 @@ def order_reads_before_writes(sampled: Tree, rest: Tree) -> tuple[Array, tuple[T
         for x in map(jnp.asarray, first.values())
         if x.size and not any(jax.typeof(x).sharding.spec)  # An explicit shard cannot be sliced.
     ]
-    token, arrays = _order(samples, list(distinct.values()))
+    exempt = set(map(id, ids))
+    token, arrays = _order(tuple(key in exempt for key in distinct), samples, [*distinct.values()])
     ordered = dict(zip(distinct, arrays, strict=True))
     return token, jax.tree.unflatten(structure, [ordered.get(id(x), x) for x in leaves])
 
@@ -54,8 +60,8 @@ def _is_number(x: Array) -> bool:
     return any(jnp.issubdtype(jax.typeof(x).dtype, kind) for kind in (jnp.number, jnp.bool_))
 
 
-@jax.custom_jvp
-def _order(samples: list[Array], arrays: list[Array]) -> _Operands:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _order(exempt: tuple[bool, ...], samples: list[Array], arrays: list[Array]) -> _Operands:
     """Returns a `False` that XLA cannot fold, and `arrays`, all from behind one barrier."""
     floats = (jnp.real(x).astype(jnp.float32) for x in samples)
     token = functools.reduce(operator.or_, ((x < 0) & (x > 1) for x in floats), jnp.bool_(False))
@@ -63,19 +69,25 @@ def _order(samples: list[Array], arrays: list[Array]) -> _Operands:
     common = frozenset.intersection(*map(varying_axes, arrays))
     if extra := varying_axes(token) - common:
         token = lax.psum(token.astype(jnp.int32), tuple(sorted(extra))) > 0
-    return lax.platform_dependent((token, arrays), cpu=_empty_loop, default=_barrier)
+    barrier = functools.partial(_barrier, exempt)
+    return lax.platform_dependent((token, arrays), cpu=_empty_loop, default=barrier)
 
 
 @_order.defjvp
-def _(primals: tuple, tangents: tuple) -> tuple:
-    return _order(*primals), (np.zeros((), jax.dtypes.float0), tangents[1])
+def _(exempt: tuple[bool, ...], primals: tuple, tangents: tuple) -> tuple:
+    return _order(exempt, *primals), (np.zeros((), jax.dtypes.float0), tangents[1])
 
 
-def _barrier(operands: _Operands) -> _Operands:
+def _barrier(exempt: tuple[bool, ...], operands: _Operands) -> _Operands:
     # Inside shard_map, a barrier types all its operands as varying wherever one of them does.
     # That would change their types, so operands that differ go without a barrier.
-    alike = len(set(map(varying_axes, jax.tree.leaves(operands)))) == 1
-    return lax.optimization_barrier(operands) if alike else operands
+    if len(set(map(varying_axes, jax.tree.leaves(operands)))) > 1:
+        return operands
+    token, arrays = operands
+    token, held = lax.optimization_barrier(
+        (token, {i: x for i, x in enumerate(arrays) if not exempt[i]})
+    )
+    return token, [held.get(i, x) for i, x in enumerate(arrays)]
 
 
 def _empty_loop(operands: _Operands) -> _Operands:
