@@ -58,7 +58,7 @@ class Case(NamedTuple):
 
 _ONE = Case("one table, bags of 30", (10_000_000,), 128, 8_192, 30, 29, 1.3)
 _MANY = Case(
-    "26 tables, bags of 8", tuple(range(100_000, 2_600_001, 100_000)), 64, 4_096, 8, 150, 1.5
+    "26 tables, bags of 8", tuple(range(100_000, 2_600_001, 100_000)), 64, 4_096, 8, 6 * 26, 1.5
 )
 CASES = (
     _ONE,
@@ -68,7 +68,7 @@ CASES = (
     # XLA has a native atomic sum only for rows that it can divide into vectors.
     _ONE._replace(name="one table of width 50, bags of 40", width=50, bag=40, swap_loops=1),
     _MANY,
-    _MANY._replace(name="the same, at width 20", width=20, launches=6 * 26, swap_loops=1),
+    _MANY._replace(name="26 tables of width 20, bags of 20", width=20, bag=20, swap_loops=1),
     # The gradient of bags of one id is a row for each id, whatever the optimizer does.
     Case("FBGEMM's published workload", (16_800_000,), 128, 2**20, 1, 29, 2.1),
 )

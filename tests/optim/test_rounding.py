@@ -117,6 +117,13 @@ def test_every_wrapper_passes_a_key_on_to_its_optimizer(name):
     assert np.flatnonzero((np.float32(params["table"]) < 1).any(1)).tolist() == [0, 1, 3]
 
 
+def test_changing_updates_that_a_key_has_rounded_warns():
+    later = jaxsparse.scale_by_learning_rate(0.1, flip_sign=False)
+    tx, (params, grads) = optax.chain(jaxsparse.sgd(0.1), later), half_precision_step()
+    with pytest.warns(UserWarning, match="after the optimizer has rounded them"):
+        jax.eval_shape(lambda: tx.update(grads, tx.init(params), params, key=jax.random.key(0)))
+
+
 def test_a_lifted_optimizer_warns_that_a_key_for_update_rounds_nothing():
     tx, (params, grads) = jaxsparse.lift(optax.sgd(0.1)), half_precision_step()
     with pytest.warns(UserWarning, match="does not round half-precision weights"):

@@ -41,12 +41,13 @@ def with_parts(eqn: JaxprEqn, inputs: Sequence[Value], results: Sequence[Value])
 
 def _split(eqn: JaxprEqn, whole: Array) -> list[Part | None]:
     shape, axis = shape_of(eqn.invars[0]), int(eqn.params["axis"])
-    sizes = [int(size) for size in eqn.params.get("sizes", ())]
+    sizes = list(eqn.params.get("sizes", ()))
     is_last = axis == len(shape) - 1
     width = sizes[-1] if is_last and sizes else shape[-1]
     if (
         len(eqn.outvars) < _FEWEST_PARTS
         or (is_last and not sizes)
+        or any(map(jax.export.is_symbolic_dim, shape))
         or not 0 < math.prod(shape) <= _backend.MAX_ROWS
         or width == 0
         or shape[-1] % width

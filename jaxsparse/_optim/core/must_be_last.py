@@ -14,8 +14,8 @@ from ..._rows import is_sparse
 from ..._types import Updates
 from .trees import is_leaf
 
-# The name of an optimizer that must come last in a chain.
-Final = Literal["exact_adamw", "ftrl"]
+# The name of an optimizer that must come last in a chain, or "key" for one that has rounded ahead.
+Final = Literal["exact_adamw", "ftrl", "key"]
 
 
 def mark(updates: Updates, name: Final) -> None:
@@ -44,7 +44,7 @@ def object_to_follower(name: str | None) -> None:
     """Reports that another transformation follows an optimizer in a chain, if that is a mistake.
 
     Args:
-        name: The optimizer that is followed. "ftrl" gives a warning, and `None` does nothing.
+        name: The optimizer that is followed. "ftrl" and "key" give a warning, and `None` does nothing.
 
     Raises:
         ValueError: If `name` is "exact_adamw".
@@ -54,6 +54,13 @@ def object_to_follower(name: str | None) -> None:
             "exact_adamw must come last in a chain: catch_up applies the steps that untouched rows "
             "skipped, and a later transformation would never see those steps. Put clipping before "
             "exact_adamw, and any scaling in its learning rate."
+        )
+    if name == "key":
+        warnings.warn(
+            "tx.update was given a key, but a transformation changes the updates after the optimizer "
+            "has rounded them, so half-precision weights may lose small steps. Put that transformation "
+            "before the optimizer, or pass the key to jaxsparse.apply_updates.",
+            stacklevel=1,
         )
     if name == "ftrl":
         warnings.warn(

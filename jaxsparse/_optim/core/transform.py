@@ -52,6 +52,7 @@ def sparse_transformation(
         updates, state = update(updates, state, params)
         if (applies_rate or must_be_last) and asks_for_rounding(params, key):
             updates = round_ahead(updates, params, key)
+            mark(updates, "key")
         return updates, state
 
     return with_checks(init, update_and_round, must_be_last)
