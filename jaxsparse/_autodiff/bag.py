@@ -90,9 +90,22 @@ def embedding_bag(
         invalid = outside if valid is None else outside | ~valid
         marked = dataclasses.replace(bags, invalid=invalid)
         if combiner == "sum":  # The back end's result is then final, so XLA need not pass over it.
-            return _sum(marked).astype(table.dtype)
+            return _without_gradient(_sum(marked), invalid).astype(table.dtype)
         pooled = _maximum(bags) if combiner == "max" else _combined(bags, combiner)
         return marked.with_nans(pooled).astype(table.dtype)
+
+
+@jax.custom_jvp
+def _without_gradient(sums: Array, invalid: Array) -> Array:
+    """Returns the sums, of which the invalid ones pass no gradient on, so that no row turns NaN."""
+    return sums
+
+
+@_without_gradient.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    sums, invalid = primals
+    mask = jnp.broadcast_to(along_rows(invalid, sums), sums.shape)
+    return sums, jnp.where(mask, 0, tangents[0])
 
 
 def _row_ids(ids: Array | np.ndarray, count: int, padding_id: int | None) -> Array:

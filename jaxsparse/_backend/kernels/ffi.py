@@ -3,6 +3,7 @@
 `csrc/bindings/ffi.cc` unpacks these calls. An empty array stands for an operand that is absent.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -108,6 +109,9 @@ def _sum_side_by_side(tasks: Sequence[Bags]) -> list[Array]:
     A recommender usually concatenates them in this order. XLA then drops both the slices and the
     concatenation, which would each be a pass over all the sums.
     """
+    if len(tasks) == 1 and (only := tasks[0]).invalid is not None:
+        # XLA fuses this choice into the sums' consumer, and the kernel need not wait for `invalid`.
+        return [only.with_nans(*_sum_side_by_side([dataclasses.replace(only, invalid=None)]))]
     operands: list[ArrayLike] = []
     for bags in tasks:
         optional = bags.offsets, _weights(bags), bags.invalid

@@ -25,15 +25,13 @@ def step(job: Job) -> Result:
 
 def sum_bags(bags: Bags) -> Array:
     """Runs a pooled lookup."""
-    if bags.count is not None:
-        return bags.with_nans(jax.ops.segment_sum(rows_of(bags), segments_of(bags), bags.count))
-    if bags.invalid is None:
-        return rows_of(bags).sum(bags.ids.ndim - 1)
-    # An invalid bag passes no gradient on. Dropping its ids achieves that without the pass over the
-    # sums' gradient that the derivative of `with_nans` would take.
-    ids = jnp.where(bags.invalid[..., None], -1, bags.ids)
-    sums = sum_bags(Bags(bags.table, ids, bags.weights))
-    return sums + bags.with_nans(jnp.zeros_like(sums))
+    rows = rows_of(bags)
+    if bags.count is None:
+        sums = rows.sum(bags.ids.ndim - 1)
+    else:
+        sums = jax.ops.segment_sum(rows, segments_of(bags), bags.count)
+    # Adding the NaNs leaves the derivative as it is. `embedding_bag` masks that where `grad` sees it.
+    return sums if bags.invalid is None else sums + bags.with_nans(jnp.zeros_like(sums))
 
 
 def are_short(bags: Bags) -> bool:
