@@ -1,6 +1,5 @@
 """Times what accumulating gradients and skipping bad steps add to a whole step of Adam."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from jax import Array
 import jaxsparse
 
 from .jax_steps import LAZY, flat
-from .measure import Contender, race
+from .measure import Contender, Result, race_and_free
 from .workloads import Batch, Workload
 
 MICRO_BATCH = Workload("512 bags of 20", (1_000_000,), 32, 512 * 20, bag=20)
@@ -71,11 +70,8 @@ def if_finite(workload: Workload, form: str) -> dict[str, Contender]:
     return {name: _contender(tx, workload, batches, form) for name, tx in txs.items()}
 
 
-def wrappers(
-    rounds: int, workload: Workload = MICRO_BATCH
-) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def wrappers(rounds: int, workload: Workload = MICRO_BATCH) -> Iterator[Result]:
     """Races `MultiSteps` and `apply_if_finite` against the plain step that is written the same way."""
     for group, build in ("MultiSteps, waiting", waiting), ("apply_if_finite", if_finite):
         for form in FORMS:
-            timings = race(build(workload, form), "plain", rounds)
-            yield group, form, {name: dataclasses.asdict(x) for name, x in timings.items()}
+            yield group, form, race_and_free(build(workload, form), rounds)

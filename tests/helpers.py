@@ -3,6 +3,7 @@
 import functools
 import os
 import pathlib
+import signal
 import subprocess
 import sys
 
@@ -148,3 +149,12 @@ def run_python(*args, **environment):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def kill_once_trained(code, *args):
+    """Runs Python code until it prints "trained" and waits for input, and then kills it."""
+    command, pipe = [sys.executable, "-c", code, *args], subprocess.PIPE
+    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
+        line = process.stdout.readline()
+        process.kill()
+    assert (line, process.returncode) == ("trained\n", -signal.SIGKILL)

@@ -2,8 +2,6 @@
 
 import doctest
 import io
-import subprocess
-import sys
 
 import jax.numpy as jnp
 import optax
@@ -16,7 +14,7 @@ import jaxsparse_torch as ours
 from tests.bridge import layers
 from tests.bridge.helpers import assert_equal, coo, snapshot, step, table
 from tests.bridge.tracking import LAZY, Run, assert_same, each_run, through_a_file
-from tests.helpers import ROOT
+from tests.helpers import kill_once_trained
 
 
 def take(run):
@@ -88,11 +86,7 @@ input()
 
 
 def test_a_killed_run_ends_with_the_bits_of_one_that_was_not(tmp_path):
-    command, pipe = [sys.executable, "-c", KILLED_RUN, tmp_path], subprocess.PIPE
-    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
-        line = process.stdout.readline()
-        process.kill()
-    assert line == "trained\n"
+    kill_once_trained(KILLED_RUN, tmp_path)
     sets = [torch.load(tmp_path / f"{number}.pt", weights_only=True) for number in range(4)]
     unbroken = Run("fused").tracking().train(0, 30, 3, 29, 6, 28, 9, 27, 0)
     assert_same(restored(sets, "fused").train(9, 27, 0), unbroken)

@@ -1,7 +1,3 @@
-import signal
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,12 +16,12 @@ from jaxsparse import (
 )
 from jaxsparse._tables.tracking import change_set, checkpoints
 from tests.helpers import (
-    ROOT,
     TABLE,
     assert_close,
     assert_same_bits,
     compile_as_users_do,
     extra_bytes,
+    kill_once_trained,
     normal,
 )
 from tests.tables.optimizers import LABELS, OPTIMIZERS, only
@@ -129,11 +125,7 @@ input()
 
 
 def test_a_killed_run_ends_with_the_bits_of_one_that_was_not(tmp_path):
-    command, pipe = [sys.executable, "-c", KILLED_RUN, tmp_path], subprocess.PIPE
-    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
-        line = process.stdout.readline()
-        process.kill()
-    assert (line, process.returncode) == ("trained\n", -signal.SIGKILL)
+    kill_once_trained(KILLED_RUN, tmp_path)
     sets = []
     for step in range(3):
         with np.load(tmp_path / f"{step}.npz") as saved:
